@@ -1,0 +1,1 @@
+"""How Sealgate reads and writes its own files and messages."""

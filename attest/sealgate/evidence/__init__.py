@@ -1,0 +1,1 @@
+"""What hardware says about itself: types and byte parsers. Nothing here is trusted yet."""

@@ -1,0 +1,78 @@
+"""Evidence from a machine, and the vendors' endorsements of it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sealgate.documents.model import Base64, Document, Hex
+
+Tee = Literal["tdx", "snp"]
+GpuArch = Literal["hopper", "blackwell"]
+
+MAX_GPUS = 16
+_Blob = Annotated[Base64, Field(max_length=256 << 10)]
+
+
+class CpuEvidence(Document):
+    tee: Tee
+    report: _Blob  # a TDX quote or an SNP report
+    certificate_table: _Blob | None = None  # SNP: the host's `auxblob`
+    event_log: Annotated[Base64, Field(max_length=2 << 20)] | None = None  # TDX: the CCEL
+
+
+class GpuState(Document):
+    """NVML's system-wide settings, with NVML's own numbers. Unsigned, so the CPU report covers them."""
+
+    environment: int  # 0 unavailable, 1 simulation, 2 production
+    cc_feature: int  # 0 off, 1 on
+    devtools_mode: int  # 0 off, 1 on
+    multi_gpu_mode: int  # 0 none, 1 Protected PCIe, 2 encrypted NVLink
+
+
+class DeviceEvidence(Document):
+    report: _Blob
+    certificates: _Blob  # PEM, leaf first
+
+
+class GpuEvidence(Document):
+    """With CC off the GPUs sign nothing: `devices` is empty and `state` says why."""
+
+    arch: GpuArch | None = None
+    state: GpuState
+    devices: Annotated[tuple[DeviceEvidence, ...], Field(max_length=MAX_GPUS)]
+
+
+class Evidence(Document):
+    cpu: CpuEvidence
+    gpu: GpuEvidence | None = None  # None on a machine without GPUs
+
+
+class TdxCollateral(Document):
+    """Intel's signed documents, under dcap-qvl's names. The two JSON texts are kept byte for byte."""
+
+    pck_crl_issuer_chain: str
+    root_ca_crl: Hex
+    pck_crl: Hex
+    tcb_info_issuer_chain: str
+    tcb_info: str
+    tcb_info_signature: Hex
+    qe_identity_issuer_chain: str
+    qe_identity: str
+    qe_identity_signature: Hex
+
+
+class SnpCertificates(Document):
+    leaf: Base64  # the VCEK or VLEK, DER
+    chain: str  # PEM: the ASK or ASVK, then the ARK
+    crl: Base64 | None = None  # DER
+
+
+class NrasAnswer(Document):
+    response: str  # the body as NRAS sent it
+    jwks: str  # a JWKS document; only the keys that signed are kept, as NRAS drops them within days
+
+
+class Endorsements(Document):
+    tdx: TdxCollateral | None = None
+    snp: SnpCertificates | None = None
+    nras: NrasAnswer | None = None

@@ -1,0 +1,1 @@
+"""Sealgate's server, broker and command line. Every module here is internal."""

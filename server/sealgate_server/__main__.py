@@ -1,0 +1,3 @@
+from sealgate_server.cli import main
+
+main()

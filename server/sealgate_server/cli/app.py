@@ -1,0 +1,32 @@
+"""The tree of commands."""
+
+from typing import Annotated
+
+import typer
+
+from sealgate import __version__
+from sealgate_server.cli import api_key, audit, broker, engine, evidence, model
+from sealgate_server.cli.output import command_group
+
+app = command_group("Serve an encrypted model only on a confidential VM that passes attestation.")
+app.add_typer(model.app, name="model")
+app.add_typer(broker.app, name="broker")
+app.add_typer(api_key.app, name="api-key")
+app.add_typer(engine.app, name="engine")
+app.add_typer(evidence.app, name="evidence")
+app.add_typer(audit.app, name="audit")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sealgate {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass

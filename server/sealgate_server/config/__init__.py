@@ -1,0 +1,1 @@
+"""The typed settings of the server and the broker."""

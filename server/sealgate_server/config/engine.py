@@ -1,0 +1,41 @@
+"""The `[engine]` table."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from sealgate.documents.model import Document
+from sealgate.documents.parsing import RelativePath
+
+# Never starts with a dash, so it cannot turn into another engine flag.
+_Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+
+
+class EngineSettings(Document):
+    """Settings that cannot expose weights or prompts. All are stated in the attested identity."""
+
+    # SGLang reads a colon in a model's name as a LoRA adapter.
+    served_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/@+-]{0,199}$")]
+    device: Literal["cuda", "cpu"] = "cuda"
+    context_length: PositiveInt | None = None
+    tool_call_parser: _Word | None = None
+    reasoning_parser: _Word | None = None
+    quantization: _Word | None = None
+    kv_cache_dtype: _Word | None = None
+    memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    tensor_parallel: PositiveInt = 1
+    data_parallel: PositiveInt = 1
+    max_running_requests: PositiveInt | None = None
+    max_total_tokens: PositiveInt | None = None
+    graph_max_decode_batch: PositiveInt | None = None
+    graph_max_prefill_tokens: PositiveInt | None = None
+    require_piecewise_graphs: bool = False
+
+
+class EngineConfig(EngineSettings):
+    """Adds the settings that the identity lists as `unsafe` when they are used."""
+
+    user: _Word | None = "nobody"  # None or our own user is unsafe
+    python: RelativePath | None = None
+    extra_args: tuple[str, ...] = ()
+    url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None

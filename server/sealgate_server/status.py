@@ -1,0 +1,55 @@
+"""What boot knows and the gateway shows. Both run on one event loop, so there are no locks."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from sealgate.errors import SealgateError
+
+
+class Stage(StrEnum):
+    STARTING = "starting"
+    ATTESTING = "attesting"
+    REFUSED = "refused"  # no lease; asking again with back-off
+    UNSEALING = "unsealing"
+    LOADING = "loading"  # the engine is starting
+    SELF_TEST = "self-test"
+    SERVING = "serving"
+    FAILED = "failed"  # the model or the engine is broken; trying again with back-off
+    STOPPING = "stopping"
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """A running engine."""
+
+    url: str  # without /v1
+    api_key: str | None = field(repr=False)
+
+
+def lease_clock() -> float:
+    """Seconds on a clock that cannot be set and keeps counting while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@dataclass
+class Status:
+    served_name: str
+    model_digest: str
+    simulated: bool
+    stage: Stage = Stage.STARTING
+    error: SealgateError | None = None  # why the last attestation or start failed; holds no secret
+    upstream: Upstream | None = None
+    lease_ends: float | None = None  # on `lease_clock`; infinite for a lease that lasts the boot
+    stage_seconds: dict[Stage, float] = field(default_factory=dict)  # each stage's latest duration
+    attestations: Counter[str] = field(default_factory=Counter)  # by "granted" or a `Kind` value
+    failed_checks: Counter[str] = field(default_factory=Counter)  # by check id
+    adaptations: dict[str, bool] = field(default_factory=dict)  # read back from the engine
+    attestation_document: bytes | None = None  # JSON: the current bundle and grant
+    requests: Counter[str] = field(default_factory=Counter)  # by tenant; the audit log drains it
+
+    def ready_upstream(self) -> Upstream | None:
+        """The engine, if requests may be sent to it at this moment."""
+        leased = self.lease_ends is not None and lease_clock() < self.lease_ends
+        return self.upstream if leased and self.stage is Stage.SERVING else None
