@@ -1,0 +1,216 @@
+"""An HTTP port for an ASGI app: uvicorn's protocol on the caller's loop, with limits and quiet logs."""
+
+import asyncio
+import logging
+import math
+import os
+import ssl
+import time
+import traceback
+from collections.abc import Callable
+from email.utils import formatdate
+from pathlib import Path
+from typing import Any, cast
+
+from uvicorn import Config
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
+
+from sealgate.errors import InputError, SealgateError
+
+MAX_HEADER_BYTES = 64 << 10
+HEADER_SECONDS = 20  # for the TLS handshake, and again for a request's headers
+STALL_SECONDS = 60  # for a peer that stops sending its body or reading our answer
+KEEP_ALIVE_SECONDS = 75  # above the 60 s after which load balancers drop idle connections
+
+_SWEEP_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 1.0  # for cancelled requests to tell their callers
+
+
+def describe_bug(error: BaseException) -> dict[str, str]:
+    """Log fields that locate an unexpected exception. Its text may quote a request, so it is left out."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    where = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return {"exception": type(error).__name__, "where": where}
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    record.msg, record.args, record.exc_info = "a request handler failed", None, None
+    record.fields = describe_bug(error) if error else {}
+    return not isinstance(error, asyncio.CancelledError)
+
+
+_log = logging.getLogger("sealgate.listener")
+_log.setLevel(logging.ERROR)  # uvicorn warns of each malformed request, which anyone can send
+_log.addFilter(_without_traceback)
+
+
+def tls_context(certificate_pem: bytes, key_pem: bytes) -> ssl.SSLContext:
+    """A TLS 1.3 server context. OpenSSL wants a path, so the key passes through anonymous memory."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.set_alpn_protocols(["http/1.1"])
+    with os.fdopen(os.memfd_create("tls"), "wb") as memory:
+        memory.write(certificate_pem + b"\n" + key_pem)
+        memory.flush()
+        try:
+            # With no password given, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password="")
+        except ssl.SSLError:
+            raise InputError(
+                "the TLS certificate and key cannot be used",
+                next_step="Give a PEM certificate and its own PEM key, without a password.",
+            ) from None
+    return context
+
+
+class _Connection(HttpToolsProtocol):
+    """Adds what uvicorn lacks: a bound on the header's size, and deadlines for a peer that stalls."""
+
+    _read_by = math.inf
+    _write_by = math.inf
+    _header_bytes = 0
+    _answering: RequestResponseCycle | None = None
+
+    def overdue(self, now: float) -> bool:
+        return now > self._write_by or (now > self._read_by and not self.flow.read_paused)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.logger, self.access_log = _log, False
+        super().connection_made(transport)
+        self._read_by = time.monotonic() + HEADER_SECONDS
+        if self.server_state.lame_duck:  # its handshake was under way when the port closed
+            transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # uvicorn tells only the newest of several pipelined requests.
+        if self._answering is not None and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._read_by = time.monotonic() + HEADER_SECONDS
+
+    def on_headers_complete(self) -> None:
+        self._made_progress()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._made_progress()
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.cycle.response_complete:
+            self._read_by = math.inf
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline:
+            self._read_by = time.monotonic() + KEEP_ALIVE_SECONDS + _SWEEP_SECONDS
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_by = time.monotonic() + STALL_SECONDS
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._write_by = math.inf
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _made_progress(self) -> None:
+        self._header_bytes = 0
+        self._read_by = time.monotonic() + STALL_SECONDS
+
+
+class Listener:
+    """Serves `app` until stopped. It handles no signals and sends no lifespan events."""
+
+    def __init__(self, app: Callable[..., Any], *, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+        self.port = port  # 0 becomes the chosen port at start
+        self._host = host
+        self._tls = tls
+        self._config = Config(
+            app,
+            interface="asgi3",
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        self._state = ServerState()
+        self._running: tuple[asyncio.Server, asyncio.Task[None]] | None = None
+
+    async def start(self) -> None:
+        self._config.load()
+        try:
+            server = await asyncio.get_running_loop().create_server(
+                lambda: _Connection(self._config, self._state, {}),
+                self._host,
+                self.port,
+                ssl=self._tls,
+                ssl_handshake_timeout=HEADER_SECONDS if self._tls else None,
+                backlog=self._config.backlog,
+            )
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+            raise SealgateError(
+                f"cannot listen on {self._host} port {self.port}: {reason}",
+                next_step="Stop what is using the port, or set another host or port.",
+            ) from None
+        self.port = server.sockets[0].getsockname()[1]
+        self._running = server, asyncio.create_task(self._sweep())
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Close the port, let requests in progress finish for `grace_seconds`, then cancel them."""
+        if self._running is None:
+            return
+        (server, sweeper), self._running = self._running, None
+        server.close()
+        self._state.lame_duck = True
+        for connection in self._connections():
+            connection.shutdown()
+        try:
+            await self._until_quiet(grace_seconds)
+            for task in self._state.tasks:
+                task.cancel()
+            await self._until_quiet(_LAST_WORDS_SECONDS)
+        finally:
+            sweeper.cancel()
+            for connection in self._connections():
+                connection.transport.abort()
+        await asyncio.sleep(0)  # the sockets close on the loop's next turn
+
+    def _connections(self) -> list[_Connection]:
+        return cast(list[_Connection], list(self._state.connections))
+
+    async def _until_quiet(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and (
+            self._state.tasks or any(each.transport.get_write_buffer_size() for each in self._connections())
+        ):
+            await asyncio.sleep(0.02)
+
+    async def _sweep(self) -> None:
+        """One pass a second is cheaper than a timer for each request."""
+        while True:
+            self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+            now = time.monotonic()
+            for connection in self._connections():
+                if connection.overdue(now):
+                    connection.transport.abort()
+            await asyncio.sleep(_SWEEP_SECONDS)

@@ -1,0 +1,169 @@
+import asyncio
+import logging
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+
+import httpx2
+import pytest
+import uvloop
+
+from sealgate.errors import InputError, SealgateError
+from sealgate_server import listener as limits
+from sealgate_server.listener import Listener, tls_context
+from tests.support.gateway import eventually, listening, self_signed, trusting
+
+MARKER = "marker-7f3a"
+CERTIFICATE, KEY = self_signed()
+GET = b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"
+
+
+async def hello(scope, receive, send):
+    while (await receive()).get("more_body"):
+        pass
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": b"hello"})
+
+
+def connect(listener):
+    return socket.create_connection(("127.0.0.1", listener.port), timeout=10)
+
+
+def read_until_closed(connection):
+    data = b""
+    try:
+        while chunk := connection.recv(1 << 16):
+            data += chunk
+    except ConnectionResetError:
+        pass
+    return data
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    for name in ("HEADER_SECONDS", "STALL_SECONDS", "KEEP_ALIVE_SECONDS"):
+        monkeypatch.setattr(limits, name, 0.3)
+    monkeypatch.setattr(limits, "_SWEEP_SECONDS", 0.05)
+
+
+@pytest.mark.parametrize("new_loop", [uvloop.new_event_loop, asyncio.new_event_loop])
+def test_serves_tls_1_3_only(new_loop):
+    with listening(hello, tls=tls_context(CERTIFICATE, KEY), new_loop=new_loop) as (listener, stop):
+        url = f"https://127.0.0.1:{listener.port}"
+        old = trusting(CERTIFICATE)
+        old.maximum_version = ssl.TLSVersion.TLSv1_2
+        with pytest.raises(httpx2.TransportError):
+            httpx2.get(url, verify=old)
+        with httpx2.Client(verify=trusting(CERTIFICATE)) as client:
+            response = client.get(url)
+            stop(60).result(5)  # an idle connection does not hold it up
+        assert response.text == "hello"
+        assert "server" not in response.headers
+
+
+def test_loads_the_key_when_not_dumpable_and_not_root():
+    script = """
+import ctypes, os, sys
+from sealgate_server.listener import tls_context
+if os.getuid() == 0:
+    os.setuid(65534)
+assert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0  # PR_SET_DUMPABLE
+tls_context(*(argument.encode() for argument in sys.argv[1:]))
+"""
+    subprocess.run([sys.executable, "-c", script, CERTIFICATE, KEY], check=True)
+
+
+@pytest.mark.parametrize("key", [self_signed()[1], b"", b"not a key"], ids=["other", "empty", "text"])
+def test_a_key_that_does_not_fit_is_bad_input(key):
+    with pytest.raises(InputError, match="certificate and key"):
+        tls_context(CERTIFICATE, key)
+
+
+@pytest.mark.parametrize("run", [uvloop.run, asyncio.run])
+def test_a_port_in_use_is_named(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(SealgateError, match=f"port {port}: Address already in use"):
+            run(Listener(hello, host="127.0.0.1", port=port, tls=None).start())
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [b"", b"GET / HTTP/1.1\r\nhost:", b"POST / HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf", GET, GET + b"GE"],
+)
+def test_a_peer_that_goes_quiet_is_dropped(impatient, sent):
+    with listening(hello) as (listener, _), connect(listener) as connection:
+        connection.sendall(sent)
+        assert (b"hello" in read_until_closed(connection)) == sent.startswith(GET)
+
+
+def test_an_unfinished_handshake_is_dropped(impatient):
+    with listening(hello, tls=tls_context(CERTIFICATE, KEY)) as (listener, _), connect(listener) as peer:
+        assert read_until_closed(peer) == b""
+
+
+def test_a_slow_answer_is_not_a_stall(impatient):
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.8)
+        await hello(scope, receive, send)
+
+    with listening(slow) as (listener, _):
+        assert httpx2.post(f"http://127.0.0.1:{listener.port}", content=b"x" * 500_000).text == "hello"
+
+
+def test_a_peer_that_stops_reading_is_dropped(impatient):
+    dropped = threading.Event()
+
+    async def endless(scope, receive, send):
+        await receive()
+        gone = asyncio.ensure_future(receive())
+        await send({"type": "http.response.start", "status": 200})
+        while not gone.done():
+            await send({"type": "http.response.body", "body": bytes(1 << 16), "more_body": True})
+            await asyncio.sleep(0)
+        dropped.set()
+
+    with listening(endless) as (listener, _), connect(listener) as connection:
+        connection.sendall(GET)
+        assert dropped.wait(10)
+
+
+def test_headers_cannot_grow_without_bound():
+    with listening(hello) as (listener, _), connect(listener) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nx: " + b"a" * limits.MAX_HEADER_BYTES)
+        assert b"headers are too large" in read_until_closed(connection)
+
+
+def test_logs_hold_no_traceback_and_no_request_bytes(caplog):
+    async def broken(scope, receive, send):
+        raise ValueError(scope["path"])
+
+    with caplog.at_level(logging.DEBUG), listening(broken) as (listener, _):
+        for request in (f"GET /{MARKER} HTTP/1.1\r\n\r\n", f"{MARKER} \0\r\n\r\n"):
+            with connect(listener) as connection:
+                connection.sendall(request.encode())
+                assert read_until_closed(connection).startswith((b"HTTP/1.1 500", b"HTTP/1.1 400"))
+    (record,) = caplog.records
+    assert record.fields["exception"] == "ValueError"
+    assert MARKER not in repr(vars(record))
+    assert record.exc_info is None
+
+
+@pytest.mark.parametrize(("grace", "finishes"), [(10, True), (0.05, False)])
+def test_stop_closes_the_port_and_waits_for_the_grace_time(grace, finishes):
+    started = threading.Event()
+
+    async def slow(scope, receive, send):
+        started.set()
+        await asyncio.sleep(0.6)
+        await hello(scope, receive, send)
+
+    with listening(slow) as (listener, stop), connect(listener) as connection:
+        connection.sendall(GET)
+        eventually(started.is_set)
+        stop(grace).result()
+        assert (b"hello" in read_until_closed(connection)) == finishes
+        with pytest.raises(ConnectionRefusedError):
+            connect(listener)
