@@ -1,0 +1,40 @@
+"""Ways in which evidence can be unreadable."""
+
+from sealgate.errors import Check, Kind
+
+TDX_MALFORMED = Check(
+    "tdx.malformed",
+    Kind.NOT_GENUINE,
+    "The TDX quote cannot be read",
+    "Collect the quote again. If it is empty, check the host's quote generation service.",
+)
+EVENT_LOG_MALFORMED = Check(
+    "tdx.event-log-malformed",
+    Kind.NOT_GENUINE,
+    "The event log cannot be read",
+    "Give the whole CCEL table, or dstack's JSON event log, as the guest wrote it.",
+)
+SNP_MALFORMED = Check(
+    "snp.malformed",
+    Kind.NOT_GENUINE,
+    "The SEV-SNP report cannot be read",
+    "Collect the report again. A newer CPU or report version needs a newer Sealgate.",
+)
+SNP_TABLE_MALFORMED = Check(
+    "snp.certificate-table",
+    Kind.NOT_GENUINE,
+    "The host's SEV-SNP certificate table cannot be read",
+    "Ask the host's operator to repair the table or to leave it empty.",
+)
+GPU_MALFORMED = Check(
+    "gpu.malformed",
+    Kind.NOT_GENUINE,
+    "The GPU's attestation report cannot be read",
+    "Collect the report again, as NVML returns it.",
+)
+GPU_REPORT_FORMAT = Check(
+    "gpu.report-format",
+    Kind.COULD_NOT_CHECK,
+    "The GPU's report has a format that this version of Sealgate does not read",
+    "Use a driver released before CUDA 13.5, or a newer Sealgate.",
+)

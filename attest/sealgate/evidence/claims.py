@@ -1,0 +1,94 @@
+"""What evidence says about a machine, once `sealgate.verify` has found it genuine."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sealgate.documents.model import Document, Hex
+from sealgate.evidence.gpu import GpuMode
+from sealgate.evidence.snp import SnpProduct, SnpSigner
+from sealgate.evidence.types import GpuArch, GpuState
+
+TcbStatus = Literal[
+    "UpToDate",
+    "SWHardeningNeeded",
+    "ConfigurationNeeded",
+    "ConfigurationAndSWHardeningNeeded",
+    "TDRelaunchAdvised",
+    "TDRelaunchAdvisedConfigurationNeeded",
+    "OutOfDate",
+    "OutOfDateConfigurationNeeded",
+    "Revoked",
+]
+
+
+class TdxClaims(Document):
+    tee: Literal["tdx"] = "tdx"
+    simulated: bool
+    hardware_id: Hex  # the PPID
+    quote_version: int
+    fmspc: Hex
+    report_data: Hex
+    mr_td: Hex
+    rtmr0: Hex
+    rtmr1: Hex
+    rtmr2: Hex
+    rtmr3: Hex
+    mr_config_id: Hex
+    mr_seam: Hex
+    tee_tcb_svn: Hex
+    td_attributes: int
+    xfam: int
+    debug: bool
+    unsafe_attributes: tuple[str, ...]  # other than debug
+    service_td: bool
+    tcb_status: TcbStatus | None = None  # None where Intel lists no level this low
+    tcb_shortfall: tuple[str, ...] = ()  # then, the components that are too old
+    advisory_ids: tuple[str, ...] = ()
+    tcb_evaluation_data_number: int | None = None
+    replayed_rtmrs: tuple[int, ...] = ()  # those that an event log accounted for
+
+
+class SnpClaims(Document):
+    tee: Literal["snp"] = "snp"
+    simulated: bool
+    hardware_id: Hex  # the chip id; zero where the host hides it
+    report_version: int
+    product: SnpProduct | None = None  # always known once verified
+    signer: SnpSigner
+    report_data: Hex
+    measurement: Hex
+    host_data: Hex
+    id_key_digest: Hex
+    vmpl: int
+    guest_policy: int
+    platform_info: int
+    debug: bool
+    migration_agent: bool
+    reported_tcb: dict[str, int]
+    current_tcb: dict[str, int]
+    committed_tcb: dict[str, int]
+    launch_tcb: dict[str, int]
+
+
+CpuClaims = TdxClaims | SnpClaims
+
+
+class GpuDevice(Document):
+    ueid: str  # the serial number of the device's certificate, in decimal
+    driver_version: str
+    vbios_version: str
+
+
+class GpuClaims(Document):
+    simulated: bool
+    arch: GpuArch | None = None
+    state: GpuState | None = None  # None only for loose files, which do not record it
+    mode: GpuMode | None = None
+    devices: tuple[GpuDevice, ...]
+
+
+class Claims(Document):
+    cpu: Annotated[CpuClaims, Field(discriminator="tee")]
+    gpu: GpuClaims | None = None
+    simulated: bool  # some root that was used is not a vendor's
