@@ -1,5 +1,118 @@
 """`sealgate model`."""
 
-from sealgate_server.cli.output import command_group
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sealgate.errors import InputError, printable
+from sealgate_server.cli.output import JsonFlag, command_group, print_json
+from sealgate_server.cli.progress import byte_progress
+
+if TYPE_CHECKING:
+    from sealgate.sealed import Manifest
 
 app = command_group("Seal a model, and inspect or check a sealed one.")
+
+_Source = Annotated[
+    str, typer.Argument(metavar="SRC", help="A model's folder, or a Hugging Face id: owner/model@revision.")
+]
+_Sealed = Annotated[Path, typer.Argument(metavar="OUT", help="The sealed model's folder.")]
+_Keys = Annotated[Path, typer.Option("--keys", metavar="DIR", help="The folder of model keys.")]
+
+
+@app.command()
+def seal(source: _Source, out: _Sealed, keys: _Keys, as_json: JsonFlag = False) -> None:
+    """Encrypt a model into the new folder OUT, and store its key."""
+    from dataclasses import asdict
+
+    from sealgate.sealed import seal_model
+    from sealgate.sealed.staging import require_vacant
+    from sealgate_server.broker.keystore import FolderKeyStore
+    from sealgate_server.hub import resolve_model
+
+    if Path(os.path.realpath(keys)).is_relative_to(os.path.realpath(out)):
+        raise InputError(
+            f"the key folder {keys} is inside {out}, so the key would travel with the sealed model",
+            next_step="Give --keys a folder that stays with the model's owner.",
+        )
+    require_vacant(out)  # before a download that can take hours
+    # As an exception, like Ctrl-C, so that the unfinished folder is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    store = FolderKeyStore(keys)
+    folder = resolve_model(source)
+    with byte_progress("Sealing") as progress:
+        result = seal_model(folder, out, key_for=store.get_or_create, progress=progress)
+    key_file = store.path(result.manifest.digest)
+    if as_json:
+        skipped = [asdict(file) for file in result.skipped]
+        print_json({**_as_dict(result.manifest), "skipped": skipped, "key_file": str(key_file.absolute())})
+        return
+    for file in result.skipped:
+        print(f"Skipped {printable(file.path)} ({file.reason})")
+    print(f"Sealed {_summary(result.manifest)} into {out}")
+    print(f"Digest: {result.manifest.digest}")
+    print(f"Key:    {key_file} (back it up, and keep it off the server)")
+
+
+@app.command()
+def check(out: _Sealed, keys: _Keys, as_json: JsonFlag = False) -> None:
+    """Decrypt and hash every file as the server does, and keep nothing."""
+    from sealgate.sealed import check_model, checks, read_manifest
+    from sealgate_server.broker.keystore import FolderKeyStore
+
+    manifest = read_manifest(out)
+    if not keys.is_dir():
+        raise InputError(f"there is no key folder {keys}")
+    key = FolderKeyStore(keys).get(manifest.digest)
+    if key is None:
+        raise checks.WRONG_KEY.error(f"the key of {manifest.digest}", f"no key for it in {keys}")
+    with byte_progress("Checking") as progress:
+        check_model(out, manifest, key, progress=progress)
+    if as_json:
+        print_json({"verdict": "ok", **_as_dict(manifest)})
+    else:
+        print(f"Intact: {_summary(manifest)}\nDigest: {manifest.digest}")
+
+
+@app.command()
+def inspect(out: _Sealed, as_json: JsonFlag = False) -> None:
+    """Show a sealed model's digest and files. Needs no key, and so proves nothing."""
+    from sealgate.sealed import read_manifest
+
+    manifest = read_manifest(out)
+    if as_json:
+        print_json(_as_dict(manifest))
+        return
+    print(f"Digest: {manifest.digest}\nHolds:  {_summary(manifest)}")
+    for file in manifest.files:
+        print(f"{file.size:>19,}  {file.path}")
+
+
+@app.command()
+def digest(source: _Source, as_json: JsonFlag = False) -> None:
+    """Print the digest that a plain model has once sealed."""
+    from sealgate.sealed import model_digest
+    from sealgate_server.hub import resolve_model
+
+    folder = resolve_model(source)
+    with byte_progress("Hashing") as progress:
+        found = model_digest(folder, progress=progress)
+    if as_json:
+        print_json({"digest": found})
+    else:
+        print(found)
+
+
+def _as_dict(manifest: "Manifest") -> dict[str, object]:
+    files = [file.model_dump(mode="json") for file in manifest.files]
+    return {"digest": manifest.digest, "total_bytes": manifest.total_bytes, "files": files}
+
+
+def _summary(manifest: "Manifest") -> str:
+    from rich.filesize import decimal
+
+    return f"{len(manifest.files):,} files, {decimal(manifest.total_bytes)}"

@@ -1,0 +1,23 @@
+"""Sealed models: a manifest and one encrypted message per file. docs/sealed-models.md has the format."""
+
+from sealgate.sealed.manifest import Manifest, ModelFile, read_manifest
+from sealgate.sealed.memory import check_memory
+from sealgate.sealed.sealing import SealResult, model_digest, seal_model
+from sealgate.sealed.selection import SkippedFile
+from sealgate.sealed.unsealing import UnsealedModel, check_model, unseal
+from sealgate.sealed.workers import Progress
+
+__all__ = [
+    "Manifest",
+    "ModelFile",
+    "Progress",
+    "SealResult",
+    "SkippedFile",
+    "UnsealedModel",
+    "check_memory",
+    "check_model",
+    "model_digest",
+    "read_manifest",
+    "seal_model",
+    "unseal",
+]

@@ -1,0 +1,136 @@
+"""Hashes and encrypts a plain model."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sealgate.documents.files import write_file
+from sealgate.errors import InputError, SealgateError
+from sealgate.sealed import cipher
+from sealgate.sealed.layout import MANIFEST_NAME
+from sealgate.sealed.manifest import Manifest, ModelFile
+from sealgate.sealed.selection import SkippedFile
+from sealgate.sealed.source import Source, SourceFile, check_contents, list_source
+from sealgate.sealed.staging import require_vacant, staged_folder
+from sealgate.sealed.workers import Advance, Progress, for_each_file
+
+
+@dataclass(frozen=True)
+class SealResult:
+    manifest: Manifest
+    skipped: tuple[SkippedFile, ...]
+
+
+def model_digest(source: Path, *, progress: Progress | None = None) -> str:
+    """The digest that this plain model has once sealed."""
+    listed = list_source(source)
+    check_contents(source, listed)
+    return _hash_files(source, listed, progress).digest
+
+
+def seal_model(
+    source: Path, out: Path, *, key_for: Callable[[str], bytes], progress: Progress | None = None
+) -> SealResult:
+    """Seals `source` into the new folder `out`. `key_for` gives a model digest's durably stored key.
+
+    Each file is read twice, because the digest of all is part of the encryption of each.
+    """
+    listed = list_source(source)
+    check_contents(source, listed)
+    out = Path(os.path.realpath(out))
+    try:
+        require_vacant(out)
+        with staged_folder(out) as staged:
+            _require_space(staged, listed)
+            manifest = _hash_files(source, listed, _half_of(progress, second=False))
+            key = key_for(manifest.digest)
+            _encrypt_files(source, staged, manifest, key, _half_of(progress, second=True))
+            _require_unchanged(source, listed)
+            write_file(staged / MANIFEST_NAME, manifest.to_json())
+    except OSError as error:
+        raise SealgateError(
+            f"cannot write {out}: {error.strerror}",
+            next_step="Check the free space and permissions, and that nothing else is sealing there.",
+        ) from None
+    return SealResult(manifest, listed.skipped)
+
+
+def _half_of(progress: Progress | None, *, second: bool) -> Progress | None:
+    if progress is None:
+        return None
+    return lambda done, total: progress((done + (total if second else 0)) // 2, total)
+
+
+def _require_space(staged: Path, listed: Source) -> None:
+    needed = sum(cipher.sealed_size(file.size) for file in listed.files)
+    disk = shutil.disk_usage(staged)
+    # Some network file systems report no size at all.
+    if disk.total and disk.free < needed:
+        raise SealgateError(
+            f"the sealed model needs {needed:,} bytes, and {staged.parent} has {disk.free:,} free",
+            next_step="Free some space, or seal to another disk.",
+        )
+
+
+def _hash_files(source: Path, listed: Source, progress: Progress | None) -> Manifest:
+    def hash_file(file: SourceFile, advance: Advance) -> ModelFile:
+        sha256 = hashlib.sha256()
+        for block in _blocks(source / file.path, file.size, advance):
+            sha256.update(block)
+        return ModelFile(path=file.path, size=file.size, sha256=sha256.digest())
+
+    manifest = Manifest(tuple(for_each_file(listed.files, hash_file, progress=progress)))
+    _require_unchanged(source, listed)
+    return manifest
+
+
+def _encrypt_files(
+    source: Path, staged: Path, manifest: Manifest, key: bytes, progress: Progress | None
+) -> None:
+    def encrypt_file(file: ModelFile, advance: Advance) -> None:
+        encryptor = cipher.encryptor(key, manifest.digest, file.path)
+        sha256 = hashlib.sha256()
+        with (staged / file.stored_name).open("xb") as sealed:
+            for block in _blocks(source / file.path, file.size, advance):
+                sha256.update(block)
+                sealed.write(encryptor.update(block))
+            if sha256.digest() != file.sha256:
+                raise _changed(source / file.path)
+            sealed.write(encryptor.finalize())
+            sealed.flush()
+            os.fsync(sealed.fileno())
+
+    # Never `parents=True`, which would bring back a staging folder that a later run has removed.
+    for folder in sorted({folder for file in manifest.files for folder in Path(file.path).parents[:-1]}):
+        (staged / folder).mkdir()
+    for_each_file(manifest.files, encrypt_file, progress=progress)
+
+
+def _blocks(path: Path, size: int, advance: Advance) -> Iterator[memoryview]:
+    """The file's `size` bytes. Each block is valid until the next."""
+    buffer = memoryview(bytearray(cipher.PLAIN_BLOCK_BYTES))
+    try:
+        with path.open("rb", buffering=0) as file:
+            while size >= 0 and (count := file.readinto(buffer)):
+                size -= count
+                yield buffer[:count]
+                advance(count)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if size:
+        raise _changed(path)
+
+
+def _require_unchanged(source: Path, listed: Source) -> None:
+    if changed := set(listed.files) ^ set(list_source(source).files):
+        raise _changed(source / min(file.path for file in changed))
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(
+        f"{path} changed while it was being read",
+        next_step="Wait until the training run, download or copy has finished, and try again.",
+    )

@@ -1,0 +1,76 @@
+"""A quick look at each sealed file's length and header, which tells most kinds of damage apart."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidTag
+
+from sealgate.errors import Failure, Refusal, raise_if_any
+from sealgate.sealed import checks, cipher
+from sealgate.sealed.layout import open_stored, reading
+from sealgate.sealed.manifest import Manifest, ModelFile
+
+_MAX_FAILURES_SHOWN = 5
+
+
+class _Found(NamedTuple):
+    file: ModelFile
+    size: int
+    header: bytes
+
+
+def survey(folder: Path, manifest: Manifest, key: bytes) -> None:
+    """Raises for whatever can be seen to be wrong without decrypting."""
+    if len(key) != cipher.KEY_BYTES:
+        raise checks.WRONG_KEY.error(f"a key of {cipher.KEY_BYTES} bytes", f"{len(key)} bytes")
+    found = _find_files(folder, manifest)
+    whole = [_opens(key, manifest, entry.file, entry.header) for entry in found]
+    suspects = [
+        (entry, opens)
+        for entry, opens in zip(found, whole, strict=True)
+        if not opens or entry.size != cipher.sealed_size(entry.file.size)
+    ]
+    failures = [_diagnose(key, manifest, entry, opens) for entry, opens in suspects[:_MAX_FAILURES_SHOWN]]
+    if not any(whole) and all(failure.id == checks.TAMPERED.id for failure in failures):
+        raise checks.WRONG_KEY.error(
+            f"the key of {manifest.digest}",
+            f"one that opens neither {found[0].file.stored_name} nor any other",
+        )
+    raise_if_any(failures)
+
+
+def _find_files(folder: Path, manifest: Manifest) -> list[_Found]:
+    found = []
+    failures: list[Failure] = []
+    for file in manifest.files:
+        try:
+            with open_stored(folder, file.stored_name) as stored, reading(file.stored_name):
+                found.append(
+                    _Found(file, os.fstat(stored.fileno()).st_size, stored.read(cipher.HEADER_BYTES))
+                )
+        except Refusal as error:
+            failures += error.failures
+    raise_if_any(failures[:_MAX_FAILURES_SHOWN])
+    return found
+
+
+def _opens(key: bytes, manifest: Manifest, file: ModelFile, header: bytes) -> bool:
+    """Whether the header commits to this key, model and path."""
+    try:
+        cipher.decryptor(key, manifest.digest, file.path).update(header)
+    except InvalidTag:
+        return False
+    return len(header) == cipher.HEADER_BYTES
+
+
+def _diagnose(key: bytes, manifest: Manifest, entry: _Found, opens: bool) -> Failure:
+    name, size = entry.file.stored_name, cipher.sealed_size(entry.file.size)
+    if not opens:
+        for other in manifest.files:
+            if _opens(key, manifest, other, entry.header):
+                return checks.SWAPPED_FILE.failure(name, f"the contents of {other.stored_name}")
+    if entry.size != size:
+        check = checks.TRUNCATED if entry.size < size else checks.TAMPERED
+        return check.failure(f"{size:,} bytes in {name}", f"{entry.size:,} bytes")
+    return checks.TAMPERED.failure(f"{name} as it was sealed", "an altered header, or one for another key")

@@ -1,0 +1,85 @@
+"""Finds a plain model: in a folder, or on the Hugging Face hub."""
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import HfApi, RepoFile, errors, get_cached_repo_tree, snapshot_download
+
+from sealgate.errors import InputError, SealgateError, printable
+from sealgate.sealed.selection import select_files
+from sealgate.sealed.source import check_configuration
+
+_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+def resolve_model(name: str) -> Path:
+    """The folder `name`, or else the cached snapshot of the hub model `owner/model[@revision]`."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown ~user)
+    if name and os.path.isdir(path):  # noqa: PTH112  (Path's own raises for a name that is too long)
+        return path.absolute()
+    if name and os.path.lexists(path):
+        raise InputError(f"{printable(name)} is not a folder", next_step="Name the model's whole folder.")
+    hub_id = _HUB_ID.fullmatch(name)
+    # A bare word is more likely a mistyped folder, whose name the hub has no need to learn.
+    if hub_id is None or "/" not in hub_id["repo"] or ".." in name:
+        raise InputError(
+            f"there is no folder `{printable(name)}`",
+            next_step="Name a model's folder, or a Hugging Face id as owner/model or owner/model@revision.",
+        )
+    try:
+        return _download(hub_id["repo"], hub_id["revision"])
+    except (OSError, httpx2.HTTPError, errors.HFValidationError, errors.RevisionResolutionError) as error:
+        raise _explain(error, name) from None
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    api = HfApi()
+    commit = api.resolve_revision(repo, revision=revision)
+    try:
+        listing = get_cached_repo_tree(repo, revision=commit.resolved)
+    except errors.CachedRepoTreeNotFoundError:
+        print(f"Downloading {repo} from Hugging Face", file=sys.stderr, flush=True)
+        tree = api.list_repo_tree(repo, revision=commit.resolved, recursive=True)
+        listing = [entry for entry in tree if isinstance(entry, RepoFile)]
+    kept = select_files([file.path for file in listing], repo).kept
+
+    def fetch(paths: Sequence[str]) -> Path:
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, paths))))
+
+    # What would be refused is refused before the weights are downloaded.
+    check_configuration(fetch([path for path in kept if not path.endswith(".safetensors")]), kept, repo)
+    return fetch(kept)
+
+
+def _explain(error: Exception, name: str) -> SealgateError:
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"{name} is a gated model", next_step=f"Accept its terms on its Hugging Face page, and {_LOG_IN}."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"{name}: the model has no such branch, tag or commit")
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _is_denied(error):
+        return InputError(
+            f"{name} is neither a folder nor a model that Hugging Face lets you read",
+            next_step=f"Check the spelling. For a private model, {_LOG_IN}.",
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, errors.HfHubHTTPError):
+        return SealgateError(
+            f"cannot store {name} in Hugging Face's cache: {error.strerror}",
+            next_step="Free some space, or set HF_HOME to another folder.",
+        )
+    return SealgateError(
+        f"{name} is not a folder, is not wholly in the cache, and cannot be downloaded: "
+        f"{printable(error.__cause__ or error)}",
+        next_step="Check the spelling, the network, and HF_ENDPOINT and HF_HUB_OFFLINE if they are set.",
+    )
+
+
+def _is_denied(error: Exception) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
