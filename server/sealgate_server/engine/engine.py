@@ -1,0 +1,149 @@
+"""One run of the engine, from its start to its end."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+
+import aiohttp
+
+from sealgate.errors import InputError, SealgateError, printable
+from sealgate_server.config.engine import EngineConfig
+from sealgate_server.engine.prerequisites import preflight
+from sealgate_server.engine.probes import Probes, avoids_multicast, overlaps_scheduling
+from sealgate_server.engine.process import EngineProcess
+from sealgate_server.status import Upstream
+
+_START_SECONDS = 2 * 3600  # the largest models compile kernels and capture graphs for most of an hour
+_URL_SECONDS = 600
+_PROBE_SECONDS = 600  # a first request can compile kernels too
+_POLL_SECONDS = 0.05
+_POLL_TIMEOUT_SECONDS = 5
+
+
+class Engine:
+    """Use once: `start`, `self_test`, `wait`, and in every case `stop`. The first three may be cancelled."""
+
+    upstream: Upstream  # from `start` on
+
+    def __init__(self, config: EngineConfig, *, confidential_gpus: bool) -> None:
+        self.adaptations: dict[str, bool] = {}  # filled by `self_test`
+        self._config = config
+        self._confidential_gpus = confidential_gpus
+        self._process: EngineProcess | None = None
+        self._stopped = asyncio.Event()
+
+    async def start(self, descriptors: Mapping[str, int]) -> None:
+        """Load the model from memfds, given by relative path. They stay the caller's to close."""
+        if self._config.url is not None:
+            self.upstream = Upstream(self._config.url.rstrip("/").removesuffix("/v1"), None)
+            await self._wait_for_url()
+            return
+        for path in map(PurePosixPath, descriptors):
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise InputError(f"the model file {printable(path)} is outside the model's folder")
+        await asyncio.to_thread(preflight, self._config)
+        if self._process or self._stopped.is_set():
+            raise SealgateError("this engine was started or stopped before")
+        try:
+            process = EngineProcess(self._config, descriptors, confidential_gpus=self._confidential_gpus)
+        except OSError as error:
+            raise SealgateError(f"cannot start the engine: {error.strerror}") from None
+        self._process, self.upstream = process, process.upstream
+        await self._wait_until_loaded(process)
+
+    def _session(self, seconds: float) -> aiohttp.ClientSession:
+        key = self.upstream.api_key
+        return aiohttp.ClientSession(
+            self.upstream.url if self._process else None,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(total=seconds),
+        )
+
+    async def _poll(self, path: str) -> int | None:
+        try:
+            async with self._session(_POLL_TIMEOUT_SECONDS) as session, session.get(path) as response:
+                return response.status
+        except aiohttp.InvalidURL:
+            raise InputError("engine.url is not a valid URL") from None
+        except (aiohttp.ClientError, TimeoutError):
+            return None
+
+    async def _wait_for_url(self) -> None:
+        url = f"{self.upstream.url}/v1/models"
+        next_step = "Set engine.url to a running OpenAI-compatible server that needs no key."
+        try:
+            async with asyncio.timeout(_URL_SECONDS):
+                while (status := await self._poll(url)) is None or status >= 500:
+                    await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            raise SealgateError(f"{url} did not answer in {_URL_SECONDS} s", next_step=next_step) from None
+        if status != 200:
+            raise SealgateError(f"{url} answered with status {status}", next_step=next_step)
+
+    async def _wait_until_loaded(self, process: EngineProcess) -> None:
+        async def poll() -> None:
+            while await self._poll("/ready") != 200:
+                await asyncio.sleep(_POLL_SECONDS)
+            await process.finish_loading()
+
+        loading = asyncio.create_task(poll())
+        try:
+            finished, _ = await asyncio.wait(
+                [loading, process.ended], timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            loading.cancel()
+        if process.ended.done():
+            raise process.output.error(
+                f"the engine ended with status {process.ended.result()} while starting"
+            )
+        if not finished:
+            raise process.output.error(f"the engine was not ready after {_START_SECONDS} s")
+        loading.result()
+
+    async def self_test(self) -> None:
+        """Prove that it generates and keeps caches apart, and read back which adaptations are in force."""
+        if (process := self._process) is None:
+            return
+        probing = asyncio.create_task(self._probe(process))
+        try:
+            await asyncio.wait([probing, process.ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            probing.cancel()
+            await asyncio.gather(probing, return_exceptions=True)
+        if process.ended.done():
+            raise SealgateError(f"the engine ended with status {process.ended.result()} in its self-test")
+        self.adaptations = probing.result()
+        if self._config.require_piecewise_graphs and not self.adaptations["piecewise_graphs"]:
+            raise SealgateError(
+                "piecewise CUDA graphs are required, but SGLang does not use them with this model and setup",
+                next_step="Raise engine.graph_max_prefill_tokens if it is small, or remove "
+                "engine.require_piecewise_graphs.",
+            )
+
+    async def _probe(self, process: EngineProcess) -> dict[str, bool]:
+        async with self._session(_PROBE_SECONDS) as session:
+            probes = Probes(session, self._config)
+            info = await probes.server_info()
+            await probes.generate("Count from one to ten.", secrets.token_hex(16), max_tokens=2)
+            await probes.check_cache_isolation(info)
+            return {
+                "piecewise_graphs": await probes.piecewise_graphs(info),
+                "overlap_scheduling": overlaps_scheduling(info),
+                "cc_copy_worker": process.output.copy_worker_started,
+                "no_multicast": avoids_multicast(info),
+            }
+
+    async def wait(self) -> int:
+        """The engine's exit status, as a shell reports it. An engine given by URL ends only with `stop`."""
+        if self._process:
+            return await asyncio.shield(self._process.ended)
+        await self._stopped.wait()
+        return 0
+
+    async def stop(self) -> None:
+        """Kill all its processes, remove its files and give up its port."""
+        self._stopped.set()
+        if self._process:
+            await self._process.stop()

@@ -1,0 +1,68 @@
+"""The engine's main program. SGLang's interpreter runs a copy of this file, so it imports nothing of ours.
+
+Usage: launcher.py LISTENER_DESCRIPTOR SGLANG_ARGUMENT... with the API key on standard input.
+"""
+
+import argparse
+import os
+import re
+import socket
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+MINIMUM_VERSION = (1, 0, 1)
+# Printed before any file of the model is opened. What follows it can quote those files.
+OPENING_THE_MODEL = "sealgate: opening the model"
+
+
+def version_problem(version: str) -> str | None:
+    match = re.match(r"(\d+)\.(\d+)\.(\d+)(\.?(?:a|b|rc|dev))?", version)
+    if match:
+        release, early = tuple(map(int, match.groups()[:3])), match[4]
+        if release > MINIMUM_VERSION or (release == MINIMUM_VERSION and not early):
+            return None
+    minimum = ".".join(map(str, MINIMUM_VERSION))
+    return f"SGLang {version} is older than {minimum}, and lets its ordinary API key read the weights"
+
+
+def run_scheduler(server_args: Any, port_args: Any, *rest: Any, **options: Any) -> None:
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    # Over TCP, torch's rendezvous listens on every address. Each data-parallel replica needs its own file.
+    store = Path.home() / f"rendezvous-{port_args.nccl_port}"
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
+    # SGLang leaves files with this prefix in /dev/shm itself. This tells the warden which are ours.
+    (Path.home() / f"sglang_loads_{port_args.instance_id}").touch()
+    run_scheduler_process(server_args, port_args, *rest, **options)
+
+
+def main() -> None:
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    listener.set_inheritable(False)
+    api_key = sys.stdin.readline().strip()
+    if problem := version_problem(metadata.version("sglang")):
+        sys.exit(problem)
+
+    from sglang.srt.entrypoints import http_server
+    from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+    # A first pass, so that a mistake in the arguments is reported while output can still be quoted.
+    parser = argparse.ArgumentParser(prog="sglang", usage=argparse.SUPPRESS)
+    ServerArgs.add_cli_args(parser)
+    parser.parse_args(sys.argv[2:])
+    print(f"\n{OPENING_THE_MODEL}", file=sys.stderr, flush=True)
+
+    host, port = listener.getsockname()
+    server_args = prepare_server_args(
+        [*sys.argv[2:], f"--host={host}", f"--port={port}", "--api-key", api_key]
+    )
+    server_args.resolve_once()
+    # SGLang has no flag for an open socket. One that ignored this could not bind the port, and would end.
+    http_server._reserve_http_socket = lambda _: listener
+    http_server.launch_server(server_args, run_scheduler_process_func=run_scheduler)
+
+
+if __name__ == "__main__":
+    main()

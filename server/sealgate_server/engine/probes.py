@@ -1,0 +1,141 @@
+"""Questions to a running engine. Its answers can quote the model, so errors never quote them."""
+
+import secrets
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel, ValidationError
+
+from sealgate.errors import SealgateError
+from sealgate_server.config.engine import EngineConfig
+
+# Models with recurrent layers cache only at steps of some tens of tokens. On a CPU that many take seconds.
+_CACHE_PROBE_TOKENS = {"cuda": 320, "cpu": 24}
+
+
+class _GraphPhase(BaseModel):
+    backend: str
+
+
+class _GraphConfig(BaseModel):
+    prefill: _GraphPhase
+
+
+class _StartupTime(BaseModel):
+    cuda_graph: dict[str, float]
+
+
+class ServerInfo(BaseModel):
+    """The part of `/server_info` that we use: settings as SGLang resolved them, not as we gave them."""
+
+    cuda_graph_config: _GraphConfig
+    startup_time: _StartupTime
+    disable_overlap_schedule: bool
+    pp_size: int
+    enable_symm_mem: bool
+    enable_torch_symm_mem: bool
+    enable_nccl_nvls: bool
+    flashinfer_allreduce_fusion_backend: str | None
+    disable_radix_cache: bool
+    page_size: int
+    max_req_input_len: int
+
+
+class _PromptDetails(BaseModel):
+    cached_tokens: int = 0
+
+
+class _Usage(BaseModel):
+    completion_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Completion(BaseModel):
+    usage: _Usage
+
+
+def _failed(problem: str, next_step: str = "Check SGLang's version and engine.extra_args.") -> SealgateError:
+    return SealgateError(f"the engine failed its self-test: {problem}", next_step=next_step)
+
+
+class Probes:
+    def __init__(self, session: aiohttp.ClientSession, config: EngineConfig) -> None:
+        self._session = session
+        self._config = config
+
+    async def _ask(self, path: str, body: dict[str, Any] | None = None) -> str:
+        try:
+            async with self._session.request("POST" if body else "GET", path, json=body) as response:
+                if response.status == 400 and body:
+                    raise _failed("it refused a short chat", "Check that the model has a chat template.")
+                if response.status != 200:
+                    raise _failed(f"{path} answered with status {response.status}")
+                return await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _failed(f"{path} did not answer ({type(error).__name__})") from None
+
+    async def server_info(self) -> ServerInfo:
+        try:
+            return ServerInfo.model_validate_json(await self._ask("/server_info"))
+        except ValidationError as error:
+            fields = ", ".join(str(each["loc"][0]) if each["loc"] else "JSON" for each in error.errors())
+        raise _failed(f"/server_info has no usable {fields}")
+
+    async def generate(self, prompt: str, salt: str, max_tokens: int = 1) -> int:
+        """Chat as the gateway does. Returns how many of the prompt's tokens came from the cache."""
+        body = {
+            "model": self._config.served_name,
+            "messages": [{"role": "user", "content": prompt}],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "cache_salt": salt,
+            "routed_dp_rank": 0 if self._config.data_parallel > 1 else None,  # each replica has its own cache
+        }
+        try:
+            usage = _Completion.model_validate_json(await self._ask("/v1/chat/completions", body)).usage
+        except ValidationError:
+            raise _failed("its answer to a chat is not a completion") from None
+        if usage.completion_tokens < 1:
+            raise _failed("it generated nothing")
+        return usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+
+    async def check_cache_isolation(self, info: ServerInfo) -> None:
+        wanted = max(_CACHE_PROBE_TOKENS[self._config.device], 2 * info.page_size)
+        prompt = " a" * min(wanted, info.max_req_input_len // 2)
+        salt, other_salt = secrets.token_hex(16), secrets.token_hex(16)
+        await self.generate(prompt, salt)
+        # Without this hit, the miss below would prove nothing.
+        if not await self.generate(prompt, salt) and not info.disable_radix_cache:
+            raise _failed("a repeated prompt did not hit the cache, so its isolation cannot be shown")
+        if await self.generate(prompt, other_salt):
+            raise _failed(
+                "one cache salt hit the cache of another, so callers could probe each other's prompts"
+            )
+
+    async def piecewise_graphs(self, info: ServerInfo) -> bool:
+        """Chosen, captured and used: SGLang can give up at each step with no more than a line in its log."""
+        if info.cuda_graph_config.prefill.backend != "breakable":
+            return False
+        if info.startup_time.cuda_graph.get("prefill", 0) <= 0:
+            return False
+        try:
+            families = list(text_string_to_metric_families(await self._ask("/metrics")))
+        except ValueError:
+            raise _failed("/metrics is not in Prometheus's format") from None
+        return any(
+            sample.name == "sglang:cuda_graph_passes_total"
+            and sample.labels.get("mode") == "prefill_cuda_graph"
+            and sample.value > 0
+            for family in families
+            for sample in family.samples
+        )
+
+
+def overlaps_scheduling(info: ServerInfo) -> bool:
+    return not info.disable_overlap_schedule and info.pp_size == 1
+
+
+def avoids_multicast(info: ServerInfo) -> bool:
+    collectives = info.enable_symm_mem or info.enable_torch_symm_mem or info.enable_nccl_nvls
+    return not collectives and info.flashinfer_allreduce_fusion_backend in (None, "trtllm")

@@ -1,0 +1,118 @@
+"""From the `[engine]` table to SGLang's interpreter, arguments and environment."""
+
+import shlex
+from pathlib import Path
+
+from sealgate_server.config.engine import EngineConfig, EngineSettings
+from sealgate_server.engine.account import engine_account
+from sealgate_server.engine.install import cpu_interpreter
+
+IMAGE_INTERPRETER = Path("/opt/sglang/bin/python3")  # as in the lmsysorg/sglang images
+
+_FLAGS = {
+    "served_name": "served-model-name",
+    "device": "device",
+    "context_length": "context-length",
+    "tool_call_parser": "tool-call-parser",
+    "reasoning_parser": "reasoning-parser",
+    "quantization": "quantization",
+    "kv_cache_dtype": "kv-cache-dtype",
+    "memory_fraction": "mem-fraction-static",
+    "tensor_parallel": "tp-size",
+    "data_parallel": "dp-size",
+    "max_running_requests": "max-running-requests",
+    "max_total_tokens": "max-total-tokens",
+    "graph_max_decode_batch": "cuda-graph-max-bs-decode",
+    "graph_max_prefill_tokens": "cuda-graph-max-bs-prefill",
+}
+_ALWAYS = [
+    "--enable-metrics",
+    "--enable-cache-report",
+    "--log-level-http=warning",
+    # An allow-list that no host can match: prompts can then name neither URLs nor local files as media.
+    "--allowed-media-domains=none.invalid",
+]
+_CPU_FLAGS = ["--attention-backend=torch_native", "--sleep-on-idle"]
+_CPU_TOKENS = 8192  # SGLang would otherwise fill most of the machine's memory with its cache
+_CPU_REQUESTS = 8
+
+_ENVIRONMENT = {
+    "LANG": "C.UTF-8",
+    "PYTHONNOUSERSITE": "1",
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_PLUGINS": "-",  # an allow-list, in which nothing at all would mean every plugin
+    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Longer than the gateway keeps an idle connection, so that it never sends on one that is being closed.
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "600",
+}
+_CPU_ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+_GPU_ENVIRONMENT = {
+    "CUDA_HOME": "/usr/local/cuda",
+    "LD_LIBRARY_PATH": "/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/lib64",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_NVLS_ENABLE": "0",  # CC has no multicast; off without CC too, so that the two compare
+}
+_PROGRAM_FOLDERS = "/usr/local/cuda/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/bin:/bin"
+
+
+def interpreter(config: EngineConfig) -> Path:
+    if config.python is not None:
+        return config.python
+    return cpu_interpreter() if config.device == "cpu" else IMAGE_INTERPRETER
+
+
+def unsafe_settings(config: EngineConfig) -> dict[str, str]:
+    """The settings through which the operator could reach weights or prompts, with their exact values."""
+    if config.url is not None:
+        return {"engine.url": config.url}  # no process starts, so the others have no effect
+    unsafe = {}
+    account = engine_account(config)
+    if account is None or account.pw_uid == 0:
+        unsafe["engine.user"] = "same"
+    elif config.user != EngineConfig.model_fields["user"].default:
+        # Any process of the engine's user can read its memory, and this could be the operator's own login.
+        unsafe["engine.user"] = f"uid:{account.pw_uid}"
+    if (python := interpreter(config)) != IMAGE_INTERPRETER:
+        unsafe["engine.python"] = str(python)
+    if config.extra_args:
+        unsafe["engine.extra_args"] = shlex.join(config.extra_args)
+    return unsafe
+
+
+def arguments(config: EngineConfig, model: Path) -> list[str]:
+    """All but the address and the key. The prefill graph backend goes unnamed: naming it skips its guards."""
+    values = config.model_dump(include=set(EngineSettings.model_fields), exclude_none=True)
+    fixed = _ALWAYS
+    if config.device == "cpu":
+        tokens = max(_CPU_TOKENS, config.context_length or 0)
+        values = {"max_total_tokens": tokens, "max_running_requests": _CPU_REQUESTS} | values
+        fixed = _ALWAYS + _CPU_FLAGS
+    chosen = [f"--{flag}={values[name]}" for name, flag in _FLAGS.items() if name in values]
+    return [f"--model-path={model}", *chosen, *fixed, *config.extra_args]
+
+
+def environment(config: EngineConfig, home: Path, *, confidential_gpus: bool) -> dict[str, str]:
+    """The engine's whole environment. Ours is the operator's to set, so nothing comes from it."""
+    variables = _ENVIRONMENT | {
+        "PATH": f"{interpreter(config).parent}:{_PROGRAM_FOLDERS}",
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "USER": "engine",  # torch asks, and a container's user may have no name
+    }
+    if config.device == "cpu":
+        return variables | _CPU_ENVIRONMENT
+    if confidential_gpus:
+        # Left to itself, SGLang takes any error from NVML to mean that CC is off.
+        variables["SGLANG_FORCE_CONFIDENTIAL_COMPUTE"] = "1"
+    return variables | _GPU_ENVIRONMENT
