@@ -1,0 +1,1 @@
+"""An append-only log in which every record carries a signed checkpoint."""
