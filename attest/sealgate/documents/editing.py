@@ -1,0 +1,37 @@
+"""Adding to a TOML file that people also edit."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import tomlkit
+from pydantic import BaseModel
+
+from sealgate.documents.files import read_text, write_file
+from sealgate.documents.parsing import parse_toml
+
+
+@contextmanager
+def _folder_locked(folder: Path) -> Iterator[None]:
+    import fcntl  # POSIX only, like the broker and the server that own these files
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def table_text(array: str, table: Mapping[str, object]) -> str:
+    return tomlkit.dumps({array: [table]})
+
+
+def append_table(model: type[BaseModel], path: Path, array: str, table: Mapping[str, object]) -> None:
+    """Add one `[[array]]` table. What is there stays as typed, and an invalid result is not written."""
+    path = path.resolve()
+    with _folder_locked(path.parent):
+        text = read_text(path).rstrip("\n") + "\n\n" + table_text(array, table)
+        parse_toml(model, text, path)
+        write_file(path, text.encode(), secret=not path.stat().st_mode & 0o077)

@@ -1,0 +1,93 @@
+"""The decision. It does no I/O, so an auditor can run it again on what the broker logged."""
+
+from dataclasses import dataclass
+
+from sealgate.errors import Failure, raise_if_any
+from sealgate.evidence.claims import Claims
+from sealgate.evidence.roots import Roots
+from sealgate.log.notes import VerifierKey
+from sealgate.policy import checks
+from sealgate.policy.platform import appraise_platform
+from sealgate.policy.revocations import Revocations
+from sealgate.policy.rules import Policy, Rule
+from sealgate.protocol.bundle import Bundle
+from sealgate.protocol.identity import Identity, parse_identity
+from sealgate.verify import verify_evidence
+
+
+@dataclass(frozen=True)
+class Asker:
+    """What only a broker knows about a request for a key."""
+
+    customer: str
+    broker_key: VerifierKey
+    revocations: Revocations
+
+
+@dataclass(frozen=True)
+class Approval:
+    """Made only by `decide`. A key is released only against one of these."""
+
+    bundle: Bundle
+    identity: Identity
+    claims: Claims
+    rule: Rule
+
+
+def verify_bundle(bundle: Bundle, roots: Roots, *, at: int) -> Claims:
+    """Is the evidence genuine, and made for this identity and challenge?"""
+    return verify_evidence(
+        bundle.evidence,
+        bundle.endorsements,
+        roots=roots,
+        at=at,
+        report_data=bundle.report_data,
+        gpu_nonce=bundle.gpu_nonce,
+    )
+
+
+def decide(bundle: Bundle, policy: Policy, *, at: int, asker: Asker | None = None) -> Approval:
+    """Approve, or raise a Refusal. Without `asker` it is a caller's view, in which any customer will do."""
+    identity = parse_identity(bundle.identity)
+    if asker is not None:
+        asker.revocations.check(asker.customer, identity.model, claims=None)
+    claims = verify_bundle(bundle, policy.roots, at=at)
+    if asker is not None:
+        asker.revocations.check(asker.customer, identity.model, claims=claims)
+        if identity.broker_key != str(asker.broker_key):
+            raise checks.BROKER_KEY.error(asker.broker_key, identity.broker_key)
+
+    rules = rules_for(policy, identity.model, asker.customer if asker else None)
+    if not rules:
+        wanted = f"{asker.customer} with {identity.model}" if asker else identity.model
+        raise checks.NO_RULE.error(f"a rule for {wanted}", "none")
+    # The nearest rule says best what is wrong.
+    rule, failures = min(
+        ((rule, mismatches(rule, identity, claims, at=at)) for rule in rules),
+        key=lambda candidate: len(candidate[1]),
+    )
+    raise_if_any(failures)
+    return Approval(bundle, identity, claims, rule)
+
+
+def rules_for(policy: Policy, model: str, customer: str | None) -> list[Rule]:
+    return [
+        rule
+        for rule in policy.allow
+        if rule.model == model and (customer is None or rule.customer == customer)
+    ]
+
+
+def mismatches(rule: Rule, identity: Identity, claims: Claims, *, at: int) -> list[Failure]:
+    failures = list(appraise_platform(rule, claims, at=at))
+    # Else hiding NVML from the server would put the weights on a GPU that nobody checked.
+    if identity.engine.get("device") != "cpu" and not (claims.gpu and claims.gpu.devices):
+        failures.append(checks.UNATTESTED_GPU.failure("at least one attested GPU", "none"))
+    for name, value in identity.unsafe.items():
+        if rule.unsafe.get(name) != value:
+            allowed = f"{name} = {rule.unsafe[name]}" if name in rule.unsafe else f"no {name}"
+            failures.append(checks.UNSAFE.failure(allowed, f"{name} = {value}"))
+    seconds_left = rule.seconds_left(at)
+    if seconds_left is not None and seconds_left <= 0:
+        failures.append(checks.EXPIRED.failure("a rule that still holds", f"expiry at {rule.expires}"))
+    return failures

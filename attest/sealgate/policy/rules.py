@@ -1,0 +1,76 @@
+"""The policy file."""
+
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from sealgate.documents.model import Document, ModelDigest, Name, Seconds
+from sealgate.documents.parsing import load_toml
+from sealgate.evidence.roots import VENDOR_ROOTS, Roots
+from sealgate.policy.platform import PlatformRule
+from sealgate.protocol.answer import Lease
+
+DEFAULT_LEASE_SECONDS = 24 * 3600
+DEFAULT_RENEWAL_SECONDS = 15 * 60
+
+
+def _end_of_day(value: object) -> object:
+    """A bare date includes that day, whether or not it is in quotes."""
+    if isinstance(value, str) and len(value.strip()) == len("2030-01-31"):
+        value = date.fromisoformat(value.strip())
+    if isinstance(value, date) and not isinstance(value, datetime):
+        return datetime.combine(value, time(), UTC) + timedelta(hours=23, minutes=59, seconds=59)
+    return value
+
+
+_Moment = Annotated[
+    datetime,
+    BeforeValidator(_end_of_day),
+    AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=UTC)),
+]
+
+
+class Rule(PlatformRule):
+    """One kind of machine that may hold one model. A caller's policy leaves `customer` out."""
+
+    customer: Name | None = None
+    model: ModelDigest
+    unsafe: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
+    expires: _Moment | None = None
+    lease: Seconds | Literal["boot"] = DEFAULT_LEASE_SECONDS
+    renew_every: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _renews_in_time(self) -> Self:
+        if self.renew_every is not None and (self.lease == "boot" or self.renew_every >= self.lease):
+            raise ValueError('`renew_every` must be shorter than `lease`, and absent with lease = "boot"')
+        return self
+
+    def seconds_left(self, at: int) -> int | None:
+        return None if self.expires is None else int(self.expires.timestamp()) - at
+
+    def lease_at(self, at: int) -> Lease:
+        """No lease outlasts its rule."""
+        renew_every, limits = None, [self.seconds_left(at)]
+        if self.lease != "boot":
+            limits.append(self.lease)
+            renew_every = self.renew_every or max(1, min(DEFAULT_RENEWAL_SECONDS, self.lease // 4))
+        seconds = min((limit for limit in limits if limit is not None), default=None)
+        expires_at = None if seconds is None else at + seconds
+        return Lease(seconds=seconds, renew_every=renew_every, expires_at=expires_at)
+
+
+class Policy(Document):
+    version: Literal[1]
+    test_roots: Roots | None = None  # these replace the vendors' roots, so one policy never takes both
+    allow: tuple[Rule, ...] = ()
+
+    @property
+    def roots(self) -> Roots:
+        return VENDOR_ROOTS if self.test_roots is None else self.test_roots
+
+
+def load_policy(path: Path) -> Policy:
+    return load_toml(Policy, path)

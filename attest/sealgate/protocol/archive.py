@@ -1,0 +1,31 @@
+"""A bundle as blobs of a log. Parts that repeat, such as Intel's collateral, are stored once."""
+
+from sealgate.documents.parsing import parse_json
+from sealgate.evidence.types import Endorsements, Evidence
+from sealgate.log.blobs import BlobStore
+from sealgate.protocol.bundle import Attestation, Bundle
+from sealgate.protocol.records import Decision
+
+_ENDORSEMENT = "endorsements."
+
+
+def bundle_parts(bundle: Bundle) -> dict[str, bytes]:
+    parts = {"identity": bundle.identity.encode(), "evidence": bundle.evidence.to_json()}
+    for name, endorsement in bundle.endorsements:
+        if endorsement is not None:
+            parts[_ENDORSEMENT + name] = endorsement.to_json()
+    return parts
+
+
+def stored_bundle(decision: Decision, blobs: BlobStore) -> Bundle:
+    members = [
+        b'"%s":%s' % (name.removeprefix(_ENDORSEMENT).encode(), blobs.get(digest))
+        for name, digest in decision.blobs.items()
+        if name.startswith(_ENDORSEMENT)
+    ]
+    return Attestation(
+        challenge=decision.challenge,
+        server_random=decision.server_random,
+        identity=blobs.get(decision.blobs["identity"]).decode(),
+        evidence=parse_json(Evidence, blobs.get(decision.blobs["evidence"]), "stored evidence"),
+    ).bundled(parse_json(Endorsements, b"{%s}" % b",".join(members), "stored endorsements"), decision.time)

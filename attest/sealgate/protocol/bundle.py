@@ -1,0 +1,73 @@
+"""A bundle is all that a verifier needs: identity, evidence and endorsements."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sealgate.documents.files import decode_text
+from sealgate.documents.model import Base64, Document, Hex32
+from sealgate.documents.parsing import parse_json
+from sealgate.evidence.types import Endorsements, Evidence
+from sealgate.protocol import binding
+from sealgate.protocol.answer import SignedAnswer
+from sealgate.protocol.identity import IdentityText
+
+
+class Attestation(Document):
+    """The server's part: who it is, and evidence bound to that and to one challenge."""
+
+    challenge: Annotated[Base64, Field(max_length=256)]
+    server_random: Hex32
+    identity: IdentityText
+    evidence: Evidence
+
+    @property
+    def session_nonce(self) -> bytes:
+        return binding.session_nonce(self.challenge, self.server_random)
+
+    @property
+    def identity_digest(self) -> bytes:
+        return binding.identity_digest(self.identity)
+
+    @property
+    def gpu_nonce(self) -> bytes:
+        return binding.gpu_nonce(self.session_nonce, self.identity_digest)
+
+    @property
+    def report_data(self) -> bytes:
+        return binding.report_data(self.session_nonce, self.identity_digest, self.evidence.gpu)
+
+    def bundled(self, endorsements: Endorsements, issued_at: int) -> "Bundle":
+        own = {name: getattr(self, name) for name in Attestation.model_fields}
+        return Bundle(version=1, issued_at=issued_at, endorsements=endorsements, **own)
+
+
+class Bundle(Attestation):
+    version: Literal[1]
+    issued_at: Annotated[int, Field(ge=0, lt=1 << 37)]  # vouched for only by a grant that names the digest
+    endorsements: Endorsements
+
+    @property
+    def digest(self) -> bytes:
+        document = self.model_dump(mode="json", exclude_none=True)
+        canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
+        return binding.digest_of("bundle", canonical.encode())
+
+
+class Published(Document):
+    """What the server shows at /.well-known/sealgate."""
+
+    version: Literal[1]
+    bundle: Bundle
+    grant: SignedAnswer
+
+
+def read_bundle(data: bytes, source: object) -> Bundle:
+    """A saved bundle, alone or as the server publishes it."""
+    text = decode_text(data, source)
+    try:
+        published = "bundle" in json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        published = False
+    return parse_json(Published, text, source).bundle if published else parse_json(Bundle, text, source)

@@ -1,0 +1,109 @@
+"""The records of the two audit logs."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from sealgate.documents.model import Base64, Document, Hex32, ModelDigest, Name
+from sealgate.errors import Failure
+from sealgate.log import checks
+from sealgate.log.reader import Entry
+from sealgate.protocol.answer import Lease, Outcome, SignedAnswer
+from sealgate.protocol.identity import IdentityText
+
+LOG_VERSION = 1
+SERVER_COPIES_FOLDER = "servers"
+
+
+def broker_origin(replica: str, customer: str) -> str:
+    return f"sealgate/broker/{replica}/{customer}"
+
+
+def server_origin(identity_digest: bytes) -> str:
+    return f"sealgate/server/{identity_digest.hex()}"
+
+
+class Record(Document):
+    time: int  # on the writer's clock, which for a server is the host's
+
+    def log_fields(self) -> dict[str, object]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class BrokerOpened(Record):
+    type: Literal["broker"] = "broker"
+    version: int
+    replica: Name
+    customer: Name
+
+
+class Decision(Record):
+    type: Literal["decision"] = "decision"
+    outcome: Outcome
+    simulated: bool
+    model: ModelDigest
+    identity_digest: Hex32
+    challenge: Base64
+    server_random: Hex32
+    blobs: dict[str, str]  # identity, evidence, each endorsement, policy and revocations, by SHA-256
+    failures: tuple[Failure, ...] = ()
+    lease: Lease | None = None
+    server_checkpoint: str | None = None  # how far the broker has witnessed the server's log
+
+
+class ServerRecord(Record):
+    uptime: float  # seconds since the boot began, on the clock that leases run on
+
+
+class Booted(ServerRecord):
+    type: Literal["boot"] = "boot"
+    version: int
+    identity: IdentityText
+    simulated: bool
+
+
+class StageEntered(ServerRecord):
+    type: Literal["stage"] = "stage"
+    stage: str
+
+
+class Answered(ServerRecord):
+    type: Literal["answer"] = "answer"
+    asked_at: float  # the uptime from which a lease counts
+    answer: SignedAnswer
+
+
+class Failed(ServerRecord):
+    """An attestation that got no signed answer, or a model or engine that did not start."""
+
+    type: Literal["failure"] = "failure"
+    message: str
+    failures: tuple[Failure, ...] = ()
+
+
+class Served(ServerRecord):
+    type: Literal["requests"] = "requests"
+    since: float  # uptime
+    counts: dict[str, int]  # by opaque tenant id
+
+
+class Stopped(ServerRecord):
+    type: Literal["stop"] = "stop"
+    reason: Literal["revoked", "lease-expired", "shutdown"]
+
+
+AnyRecord = BrokerOpened | Decision | Booted | StageEntered | Answered | Failed | Served | Stopped
+_RECORD: TypeAdapter[AnyRecord] = TypeAdapter(Annotated[AnyRecord, Field(discriminator="type")])
+
+
+def parse_record(fields: dict[str, object], where: str) -> AnyRecord:
+    if fields.get("version", LOG_VERSION) != LOG_VERSION:
+        raise checks.VERSION.error(f"version {LOG_VERSION}", f"{fields['version']} at {where}")
+    try:
+        return _RECORD.validate_python({name: value for name, value in fields.items() if name != "index"})
+    except ValidationError:
+        raise checks.FORMAT.error("a known kind of record", f"something else at {where}") from None
+
+
+def record_of(entry: Entry) -> AnyRecord:
+    return parse_record(entry.fields, entry.where)
