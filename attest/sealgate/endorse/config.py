@@ -1,0 +1,53 @@
+"""Where the vendors' services are."""
+
+import ipaddress
+import re
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, model_validator
+
+from sealgate.documents.model import Document
+from sealgate.documents.parsing import RelativePath
+
+INTEL_PCS_URL = "https://api.trustedservices.intel.com"
+
+# The vendors' own tools are configured with these endings, so people paste them.
+_API_PATH = re.compile(r"(/(sgx|tdx)/certification/v4|/v[34]/attest/gpu|/vcek/v1)?/*$")
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _base_url(text: str) -> str:
+    text = text.strip()
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError('must be a URL such as "https://host" or "https://host:8081"')
+    if "@" in parts.netloc or not re.fullmatch(r"[!-~]+", text) or "?" in text or "#" in text:
+        raise ValueError("must be plain ASCII with no spaces, user name, query or fragment")
+    return _API_PATH.sub("", text, count=1)
+
+
+_BaseUrl = Annotated[str, AfterValidator(_base_url)]
+
+
+class VendorConfig(Document):
+    """The `[vendors]` table. Answers are signed, so a mirror need not be trusted."""
+
+    nras_url: _BaseUrl = "https://nras.attestation.nvidia.com"
+    pcs_url: _BaseUrl = INTEL_PCS_URL
+    kds_url: _BaseUrl = "https://kdsintf.amd.com"
+    nras_service_key_file: RelativePath | None = None
+
+    @model_validator(mode="after")
+    def _keep_the_service_key_private(self) -> Self:
+        in_clear = urlsplit(self.nras_url).scheme == "http" and not is_loopback(self.nras_url)
+        if self.nras_service_key_file and in_clear:
+            raise ValueError("`nras_url` must use https when `nras_service_key_file` is set")
+        return self
