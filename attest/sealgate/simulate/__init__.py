@@ -1,0 +1,11 @@
+"""Simulated hardware and vendors: the real formats and protocols, signed under test roots.
+
+The modules `tdx`, `pcs`, `snp`, `kds`, `gpu` and `nras` mint each part separately, for tests.
+"""
+
+from sealgate.simulate.faults import FAULTS
+from sealgate.simulate.hardware import SimulatedHardware
+from sealgate.simulate.simulation import Simulation
+from sealgate.simulate.vendors import SimulatedVendors
+
+__all__ = ["FAULTS", "SimulatedHardware", "SimulatedVendors", "Simulation"]

@@ -1,0 +1,120 @@
+"""SEV-SNP reports and certificates of a Genoa machine."""
+
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+from uuid import UUID
+
+from cryptography.hazmat import asn1
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from sealgate.simulate.pki import AMD_PADDING, LIFETIME, Period, extension, issue, raw_signature, stable_bytes
+from sealgate.simulate.simulation import Simulation
+
+
+class Tcb(NamedTuple):
+    boot_loader: int
+    tee: int
+    snp: int
+    microcode: int
+
+    def pack(self) -> bytes:
+        return struct.pack("<BB4xBB", *self)
+
+
+PRODUCT = "Genoa"
+CHIP_ID = stable_bytes("chip id", 64)
+MEASUREMENT = stable_bytes("launch measurement", 48)
+TCB = Tcb(boot_loader=10, tee=0, snp=27, microcode=84)
+OUTDATED_TCB = Tcb(boot_loader=9, tee=0, snp=21, microcode=72)
+
+POLICY = 0x30000  # SMT allowed, and the bit that is always set
+DEBUG = 1 << 19
+
+_AMD_EXTENSIONS = "1.3.6.1.4.1.3704.1"
+_CPU = bytes([0x19, 0x11, 1])  # family, model, stepping
+_FIRMWARE = bytes([43, 55, 1, 0])  # build, minor, major
+_PLATFORM_INFO = 0x25  # SMT, ECC, alias check done
+_SIGNED_BYTES, _REPORT_BYTES = 0x2A0, 1184
+_VERSION_3_AND_SERIAL = bytes.fromhex("a003020102 0201")
+
+
+def _vcek_key(simulation: Simulation, chip_id: bytes, tcb: Tcb) -> ec.EllipticCurvePrivateKey:
+    return simulation.device_key(f"VCEK {chip_id.hex()} {tcb.pack().hex()}", ec.SECP384R1())
+
+
+def mint_report(
+    simulation: Simulation,
+    report_data: bytes,
+    *,
+    version: int = 5,
+    policy: int = POLICY,
+    vmpl: int = 0,
+    measurement: bytes = MEASUREMENT,
+    host_data: bytes = bytes(32),
+    chip_id: bytes = CHIP_ID,
+    tcb: Tcb = TCB,
+    committed_tcb: Tcb | None = None,
+    launch_tcb: Tcb | None = None,
+) -> bytes:
+    """A report signed by the VCEK of `chip_id` at `tcb`."""
+    fields = {
+        0x00: struct.pack("<I4xQ", version, policy),
+        0x30: struct.pack("<II8sQ", vmpl, 1, tcb.pack(), _PLATFORM_INFO),
+        0x50: report_data,
+        0x90: measurement,
+        0xC0: host_data,
+        0x140: stable_bytes("report id", 32),
+        0x160: b"\xff" * 32,  # no migration agent
+        0x180: tcb.pack(),
+        0x188: _CPU if version >= 3 else b"",
+        0x1A0: chip_id,
+        0x1E0: (committed_tcb or tcb).pack(),
+        0x1E8: _FIRMWARE * 2,
+        0x1F0: (launch_tcb or tcb).pack(),
+    }
+    signed = bytearray(_SIGNED_BYTES)
+    for offset, value in fields.items():
+        signed[offset : offset + len(value)] = value
+    signature = raw_signature(_vcek_key(simulation, chip_id, tcb), bytes(signed), size=72, order="little")
+    return (bytes(signed) + signature).ljust(_REPORT_BYTES, b"\0")
+
+
+def mint_vcek(
+    simulation: Simulation, *, chip_id: bytes = CHIP_ID, tcb: Tcb = TCB, valid: Period = LIFETIME
+) -> bytes:
+    """A DER certificate with serial number 0, like every one of AMD's."""
+    values = {
+        "1": asn1.encode_der(0),
+        "2": asn1.encode_der(asn1.IA5String(PRODUCT)),
+        "3.1": asn1.encode_der(tcb.boot_loader),
+        "3.2": asn1.encode_der(tcb.tee),
+        **{f"3.{reserved}": asn1.encode_der(0) for reserved in (4, 5, 6, 7)},
+        "3.3": asn1.encode_der(tcb.snp),
+        "3.8": asn1.encode_der(tcb.microcode),
+        "4": chip_id,
+    }
+    extensions = [extension(f"{_AMD_EXTENSIONS}.{suffix}", value) for suffix, value in values.items()]
+    key = _vcek_key(simulation, chip_id, tcb)
+    draft = issue("SEV-VCEK", key, simulation.ask, serial=1, valid=valid, extensions=extensions).certificate
+
+    # cryptography will not write serial 0, so change that byte and sign again. No length changes.
+    assert isinstance(simulation.ask.key, rsa.RSAPrivateKey)
+    signed = draft.tbs_certificate_bytes.replace(
+        _VERSION_3_AND_SERIAL + b"\x01", _VERSION_3_AND_SERIAL + b"\x00", 1
+    )
+    signature = simulation.ask.key.sign(signed, AMD_PADDING, hashes.SHA384())
+    encoded = draft.public_bytes(Encoding.DER)
+    return encoded.replace(draft.tbs_certificate_bytes, signed).replace(draft.signature, signature)
+
+
+def certificate_table(entries: Mapping[UUID, bytes]) -> bytes:
+    """What a host that supplies certificates puts in `auxblob`."""
+    index = b""
+    offset = 24 * (len(entries) + 1)
+    for guid, certificate in entries.items():
+        index += guid.bytes + struct.pack("<II", offset, len(certificate))
+        offset += len(certificate)
+    return index + bytes(24) + b"".join(entries.values())

@@ -1,0 +1,42 @@
+"""NVIDIA, Intel and AMD behind one loopback address."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sealgate.endorse import VendorConfig
+from sealgate.simulate import kds, nras, pcs
+from sealgate.simulate.faults import known_fault
+from sealgate.simulate.simulation import Simulation
+from sealgate.simulate.web import Request, Response, serve
+
+
+class SimulatedVendors:
+    """Each handler may be replaced, in a subclass or on an instance, even while serving."""
+
+    def __init__(self, simulation: Simulation, *, fault: str | None = None) -> None:
+        self._simulation = simulation
+        self._fault = known_fault(fault)
+        self.token_key = nras.mint_token_key(simulation)
+
+    def nras(self, request: Request) -> Response:
+        if self._fault == "nras-down":
+            return Response(503, b"Service Unavailable")
+        return nras.answer(request, self._simulation, self.token_key)
+
+    def pcs(self, request: Request) -> Response:
+        return pcs.answer(request, pcs.mint_collateral(self._simulation))
+
+    def kds(self, request: Request) -> Response:
+        return kds.answer(request, self._simulation)
+
+    def handle(self, request: Request) -> Response:
+        if request.path.startswith(("/sgx/", "/tdx/")):
+            return self.pcs(request)
+        if request.path.startswith(("/vcek/", "/vlek/")):
+            return self.kds(request)
+        return self.nras(request)
+
+    @contextmanager
+    def serving(self) -> Iterator[VendorConfig]:
+        with serve(self.handle) as url:
+            yield VendorConfig(nras_url=url, pcs_url=url, kds_url=url)
