@@ -88,7 +88,7 @@ def _check_platform() -> None:
     if not usable or tuple(map(int, version.split(".")[:2])) < _MINIMUM_GLIBC:
         raise SealgateError(
             f"the CPU engine needs x86-64 Linux with glibc 2.34 or later, and this is {found}",
-            next_step="Use Ubuntu 22.04, Debian 12 or later, or give the URL of an engine that runs elsewhere.",
+            next_step="Use Ubuntu 22.04, Debian 12 or later, or give the URL of a running engine.",
         )
 
 

@@ -11,9 +11,7 @@ _QUOTED_LINES = 5
 _MAX_LINE_BYTES = 4096
 _COPY_WORKER = "using async D2H copy worker"
 _BUILT_IN_ERRORS = {name for name in vars(builtins) if name.endswith("Error")}
-_UNKNOWN_CAUSE = (
-    "Run SGLang on the plain model with the same settings, on a machine that you trust, to see why."
-)
+_UNKNOWN_CAUSE = "Run SGLang with the plain model and these settings, on a machine that you trust."
 # A pattern in the output, what it means, and the remedy.
 _CAUSES = [
     (
@@ -27,7 +25,7 @@ _CAUSES = [
         "Lower or remove engine.context_length.",
     ),
     (
-        r"Model architectures .* are not supported|has no SGlang implementation|not recognize this architecture",
+        r"Model architectures .* are not supported|has no SGlang implementation|not recognize this arch",
         "this SGLang does not know the model's architecture",
         "Use a newer SGLang.",
     ),
@@ -46,7 +44,7 @@ _CAUSES = [
 
 
 class StartupOutput:
-    """Keeps lines only from before the model was opened. Of later ones it keeps which known phrases occurred."""
+    """Keeps lines from before the model was opened, and after that only which known phrases occurred."""
 
     def __init__(self) -> None:
         self.copy_worker_started = False

@@ -38,7 +38,7 @@ def preflight(config: EngineConfig) -> None:
     if not _may(switch, "-x", str(interpreter(config))):
         raise SealgateError(
             f"the engine's user may not run {interpreter(config)}",
-            next_step="Install the engine, and the Python that it is built on, where that user can read them. "
+            next_step="Install the engine and its base Python where that user can read them. "
             "For the CPU engine, set SEALGATE_CACHE_DIR to such a folder and run `sealgate engine install`.",
         )
 
@@ -77,7 +77,7 @@ def _check_memory_folder(*, executable: bool) -> None:
         )
     if executable and "noexec" in ours[-1][3].split(","):
         raise SealgateError(
-            f"{MEMORY_FOLDER} is mounted noexec, so the engine could not load the GPU kernels that it compiles",
+            f"{MEMORY_FOLDER} is mounted noexec, so the engine cannot load the kernels that it compiles",
             next_step=remedy,
         )
 
@@ -89,8 +89,8 @@ def _check_capabilities(config: EngineConfig) -> None:
     if lacking or os.geteuid() != 0:
         raise SealgateError(
             f"cannot run the engine as {config.user}: the server lacks {', '.join(lacking) or 'root'}",
-            next_step="Run the server as root with those capabilities, or set engine.user to the server's own "
-            "user, which the policy must then allow as unsafe.",
+            next_step="Run the server as root with those capabilities, or set engine.user to the server's "
+            "own user, which the policy must then allow as unsafe.",
         )
 
 
@@ -100,7 +100,7 @@ def _check_evidence_is_out_of_reach(config: EngineConfig, switch: Switch) -> Non
     for path, way in ways:
         if Path(path).exists() and _may(switch, way, path):
             raise SealgateError(
-                f"the engine's user {config.user} can use {path}, so a bug in the engine could forge evidence",
+                f"the engine's user {config.user} can use {path}, so a bug in it could forge evidence",
                 next_step=f"Let only root use {path}.",
             )
 

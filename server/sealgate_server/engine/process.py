@@ -38,7 +38,7 @@ class EngineProcess:
             self._warden = subprocess.Popen(
                 [sys.executable, "-I", "-S", warden.__file__],
                 env={},
-                stdin=their_control,
+                stdin=their_control.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[listener.fileno(), *files.values()],

@@ -1,9 +1,9 @@
 """A small process between the server and the engine, which cleans up however the server ends.
 
-It runs as the server's user in a session of its own, with the standard library alone. Standard input is a socket
-to the server, on which it gets its `Plan` as a line of JSON. A further byte asks it to free the model, and it
-answers FREED. When the socket closes or the engine ends, it kills every process below it, removes the engine's
-files and exits with the engine's status.
+It runs as the server's user in a session of its own, with the standard library alone. Standard input is a
+socket to the server, on which it gets its `Plan` as a line of JSON. A further byte asks it to free the model,
+and it answers FREED. When the socket closes or the engine ends, it kills every process below it, removes the
+engine's files and exits with the engine's status.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Stands in for SGLang's compiled kernels in the CPU environment, since no CPU build of them is published.
 
-With the `torch_native` backend SGLang imports some `*_cpu` kernels that it never calls, and calls one operator.
+With `torch_native` attention SGLang imports `*_cpu` kernels without calling them, and calls one operator.
 """
 
 import os

@@ -1,0 +1,42 @@
+"""Hosts an engine as the server does: non-dumpable, on uvloop, with threads.
+
+Usage: host.py CONFIG_JSON MODEL_FOLDER. Prints a line of JSON when ready; stops when its input closes.
+"""
+
+import asyncio
+import ctypes
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import uvloop
+
+from sealgate_server.config.engine import EngineConfig
+from sealgate_server.engine import Engine
+
+PR_SET_DUMPABLE = 4
+
+
+async def main():
+    assert ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: print("interrupted", flush=True))
+    descriptors = {}
+    for path in Path(sys.argv[2]).iterdir():
+        descriptors[path.name] = os.memfd_create("plaintext")
+        with open(descriptors[path.name], "wb", closefd=False) as file:
+            file.write(path.read_bytes())
+    engine = Engine(EngineConfig.model_validate_json(sys.argv[1]), confidential_gpus=True)
+    try:
+        await engine.start(descriptors)
+        for descriptor in descriptors.values():
+            os.close(descriptor)
+        await engine.self_test()
+        print(json.dumps(vars(engine.upstream) | {"adaptations": engine.adaptations}), flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+    finally:
+        await engine.stop()
+
+
+uvloop.run(main())

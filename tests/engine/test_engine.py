@@ -1,0 +1,350 @@
+import asyncio
+import contextlib
+import hashlib
+import os
+import pwd
+import signal
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from sealgate.errors import InputError, SealgateError
+from sealgate_server.config.engine import EngineConfig
+from sealgate_server.engine import Engine, engine, prerequisites
+from tests.engine.hosting import alive, chat, eventually, holds_plaintext, hosted
+from tests.support.fake_sglang import ANSWER, starts
+
+SECRET = "marker-7f3a"
+FILES = {"config.json": SECRET.encode(), "sub folder/weights é.safetensors": b"\0\1\2", "empty": b""}
+
+
+@pytest.fixture(autouse=True)
+def allow_noexec_memory(monkeypatch, tmp_path):
+    """The stand-in compiles nothing, so its "cuda" runs work in a default container too."""
+    (tmp_path / "mounts").write_text("shm /dev/shm tmpfs rw 0 0\n")
+    monkeypatch.setattr(prerequisites, "_MOUNTS", tmp_path / "mounts")
+
+
+class Run:
+    """An engine, driven step by step from a plain test."""
+
+    def __init__(self, config, confidential_gpus=False):
+        self.config = config
+        self.engine = Engine(config, confidential_gpus=confidential_gpus)
+        self._runner = asyncio.Runner()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self(self.engine.stop())
+        self._runner.close()
+
+    def __call__(self, coroutine):
+        return self._runner.run(coroutine)
+
+    async def start(self, files=FILES):
+        with contextlib.ExitStack() as opened:
+            descriptors = {name: os.memfd_create("plaintext") for name in files}
+            for name, descriptor in descriptors.items():
+                opened.callback(os.close, descriptor)
+                os.write(descriptor, files[name])
+            await self.engine.start(descriptors)
+
+    def ready(self):
+        self(self.start())
+        self(self.engine.self_test())
+        return starts(self.config.python)[-1] if self.config.python else None
+
+
+def nothing_left(seen):
+    files = (Path(seen["model_path"]).parent, Path(seen["stray_file"]))
+    return not (alive(seen["pid"]) or alive(seen["worker_pid"]) or any(path.exists() for path in files))
+
+
+def failure(config):
+    with Run(config) as run, pytest.raises(SealgateError) as caught:
+        run.ready()
+    assert all(map(nothing_left, starts(config.python)))
+    return f"{caught.value} / {caught.value.next_step}"
+
+
+def test_it_loads_the_files_frees_them_and_serves(fake_config, capfd):
+    with Run(fake_config()) as run:
+        seen = run.ready()
+        assert seen["files"] == {name: hashlib.sha256(data).hexdigest() for name, data in FILES.items()}
+        assert not (Path(seen["model_path"]) / "config.json").exists()
+        assert not any(map(holds_plaintext, [psutil.Process(), psutil.Process(seen["pid"])]))
+        upstream = run.engine.upstream
+        with openai.OpenAI(base_url=f"{upstream.url}/v1", api_key=upstream.api_key) as client:
+            messages = [{"role": "user", "content": SECRET}]
+            chunks = client.chat.completions.create(model="m", messages=messages, stream=True)
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ANSWER
+        assert chat(upstream.url, "wrong").status_code == 401
+        run(run.engine.stop())
+        assert nothing_left(seen)
+        assert run(run.engine.wait()) == 128 + signal.SIGKILL
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_talkative_engine_is_not_blocked(fake_config):
+    with Run(fake_config({"crash": "print('x' * 1_000_000)"})) as run:
+        run.ready()
+        messages = [{"role": "user", "content": "x" * 1_000_000}]  # which the stand-in prints
+        assert run(asyncio.to_thread(chat, **vars(run.engine.upstream), messages=messages)).status_code == 200
+
+
+def test_the_engine_inherits_nothing(fake_config, monkeypatch, tmp_path):
+    for name in ("SGLANG_ADMIN_API_KEY", "LD_LIBRARY_PATH", "PYTHONPATH", "PATH", "HOME", "TMPDIR"):
+        monkeypatch.setenv(name, f"/{SECRET}")
+    with (tmp_path / "ours").open("w") as ours, Run(fake_config(device="cuda")) as run:
+        os.set_inheritable(ours.fileno(), True)
+        seen = run.ready()
+        key, process = run.engine.upstream.api_key, psutil.Process(seen["pid"])
+        assert SECRET not in str(seen["environment"])
+        assert key not in str([seen["environment"], process.cmdline(), process.parent().cmdline()])
+        kinds = sorted(Path(link).name.partition(":")[0] for link in seen["descriptors"])
+        assert kinds == ["pipe", "pipe", "pipe", "socket"]
+        assert max(seen["core_limit"]) <= 1
+        assert int(Path(f"/proc/{process.pid}/coredump_filter").read_text(), 16) == 0
+        assert "NoNewPrivs:\t1" in Path(f"/proc/{process.pid}/status").read_text()
+        home = Path(seen["environment"]["HOME"])
+        assert home.is_relative_to("/dev/shm")
+        assert home.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_engine_has_no_privilege_of_ours(as_root, fake_config):
+    nobody, groups = pwd.getpwnam("nobody"), os.getgroups()
+    os.setgroups([4242])
+    try:
+        with Run(fake_config()) as run:
+            lines = Path(f"/proc/{run.ready()['pid']}/status").read_text().splitlines()
+    finally:
+        os.setgroups(groups)
+    status = {line.partition(":")[0]: line.split()[1:] for line in lines}
+    assert status["Uid"] == [str(nobody.pw_uid)] * 4
+    assert status["Gid"] == [str(nobody.pw_gid)] * 4
+    assert status["Groups"] == []
+    assert status["CapPrm"] == status["CapEff"] == ["0" * 16]
+
+
+def test_the_engine_can_run_as_our_own_user(fake_config):
+    with Run(fake_config(user=None)) as run:
+        assert psutil.Process(run.ready()["pid"]).uids().effective == os.geteuid()
+
+
+def test_a_crash_is_noticed_and_the_port_stays_ours_until_stop(fake_config):
+    with Run(fake_config()) as run, socket.socket() as other:
+        seen = run.ready()
+        os.kill(seen["pid"], signal.SIGTERM)
+        assert run(run.engine.wait()) == 128 + signal.SIGTERM
+        assert nothing_left(seen)
+        address = ("127.0.0.1", int(run.engine.upstream.url.rpartition(":")[2]))
+        other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        run(run.engine.stop())
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
+
+
+def test_the_port_is_ours_while_the_engine_loads(fake_config):
+    config = fake_config({"load_seconds": 600})
+
+    async def try_to_bind(run):
+        starting = asyncio.create_task(run.start())
+        await asyncio.to_thread(eventually, lambda: starts(config.python))
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            other.bind(("127.0.0.1", int(run.engine.upstream.url.rpartition(":")[2])))
+        starting.cancel()
+
+    with Run(config) as run:
+        run(try_to_bind(run))
+    assert nothing_left(starts(config.python)[0])
+
+
+@pytest.mark.parametrize("seconds", [0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8])
+def test_cancelling_at_any_point_leaves_nothing(fake_config, seconds):
+    config = fake_config({"token_seconds": 600})
+    children, descriptors = psutil.Process().children(), psutil.Process().num_fds()
+
+    async def start_and_test(run):
+        async with asyncio.timeout(seconds):
+            await run.start()
+            await run.engine.self_test()
+
+    with Run(config) as run, pytest.raises(TimeoutError):
+        run(start_and_test(run))
+    assert all(map(nothing_left, starts(config.python)))
+    assert set(psutil.Process().children()) <= set(children)
+    assert psutil.Process().num_fds() <= descriptors
+
+
+def test_stop_may_be_called_early_twice_and_at_once(fake_config):
+    async def stop_twice(run):
+        await asyncio.gather(run.engine.stop(), run.engine.stop())
+
+    with Run(fake_config()) as run:
+        seen = run.ready()
+        run(stop_twice(run))
+        assert nothing_left(seen)
+    with Run(fake_config()) as run:
+        run(run.engine.stop())
+        with pytest.raises(SealgateError, match="stopped before"):
+            run(run.start())
+
+
+def test_nothing_outlives_a_killed_server_and_ctrl_c_reaches_only_the_server(fake_config, tmp_path):
+    config = fake_config()
+    with hosted(config, tmp_path) as host:
+        os.killpg(host.pid, signal.SIGINT)
+        assert host.stdout.readline() == "interrupted\n"
+        assert chat(host.ready["url"], host.ready["api_key"]).status_code == 200
+        host.kill()
+        eventually(lambda: not any(map(alive, host.below)))
+        assert nothing_left(starts(config.python)[0])
+
+
+def test_the_engine_ends_with_a_killed_warden(fake_config):
+    with Run(fake_config()) as run:
+        seen = run.ready()
+        psutil.Process(seen["pid"]).parent().kill()
+        assert run(run.engine.wait()) == 128 + signal.SIGKILL
+        os.kill(seen["worker_pid"], signal.SIGKILL)  # it left the session, as SGLang's own workers do not
+        eventually(lambda: nothing_left(seen))
+
+
+@pytest.mark.parametrize(
+    ("crash", "said"),
+    [
+        ("raise ValueError(text)", "status 1 while starting: ValueError (its output is withheld"),
+        ("raise type(text.split()[0] + 'Error', (Exception,), {})(text)", "while starting (its output"),
+        ("raise RuntimeError('CUDA out of memory ' + text)", "ran out of memory"),
+        ("import os; print(text); os.abort()", "status 134"),
+    ],
+)
+def test_a_failed_start_names_the_cause_without_quoting_the_model(fake_config, crash, said):
+    message = failure(fake_config({"crash": crash}))
+    assert said in message
+    assert SECRET not in message
+
+
+def test_a_failure_before_the_model_is_opened_is_quoted(fake_config):
+    message = failure(fake_config(extra_args=["--no-such-flag", "\x1b[2J"]))
+    assert "unrecognized arguments: --no-such-flag \\x1b[2J" in message
+
+
+def test_an_old_sglang_is_refused_where_preflight_cannot_see_it(fake_config, monkeypatch):
+    monkeypatch.setattr(engine, "preflight", lambda config: None)
+    config = fake_config({"version": "0.5.23"})
+    assert "SGLang 0.5.23 is older than 1.0.1" in failure(config)
+    assert starts(config.python) == []
+
+
+def test_an_engine_that_never_loads_is_given_up(fake_config, monkeypatch):
+    monkeypatch.setattr(engine, "_START_SECONDS", 0.2)
+    assert "not ready after 0.2 s" in failure(fake_config({"load_seconds": 600}))
+
+
+@pytest.mark.parametrize("path", ["../launcher.py", "/tmp/x", "a/../../x", ""])
+def test_a_path_outside_the_folder_is_refused(fake_config, path):
+    with Run(fake_config()) as run, pytest.raises(InputError, match="outside"):
+        run(run.start({path: b""}))
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "said"),
+    [
+        ({"cache": "shared"}, "one cache salt hit the cache of another"),
+        ({"cache": "shared", "server_info": {"disable_radix_cache": True}}, "hit the cache of another"),
+        ({"cache": "none"}, "did not hit the cache"),
+        ({"chat_status": 400}, "chat template"),
+        ({"chat_status": 500}, "status 500"),
+        ({"server_info": {"enable_symm_mem": SECRET}}, "no usable enable_symm_mem"),
+    ],
+)
+def test_the_self_test_fails(fake_config, behaviour, said):
+    message = failure(fake_config(behaviour))
+    assert said in message
+    assert SECRET not in message
+
+
+def test_a_model_without_a_prefix_cache_passes(fake_config):
+    with Run(fake_config({"cache": "none", "server_info": {"disable_radix_cache": True}})) as run:
+        run.ready()
+        assert run.engine.adaptations["overlap_scheduling"]
+
+
+def test_a_crash_in_the_self_test_fails_it_at_once(fake_config):
+    with Run(fake_config()) as run:
+        run(run.start())
+        os.kill(starts(run.config.python)[0]["pid"], signal.SIGKILL)
+        with pytest.raises(SealgateError, match="self-test"):
+            run(run.engine.self_test())
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "settings", "confidential", "off"),
+    [
+        ({}, {"require_piecewise_graphs": True}, True, set()),
+        ({}, {}, False, {"cc_copy_worker"}),
+        ({}, {"device": "cpu"}, True, {"cc_copy_worker", "piecewise_graphs"}),
+        ({"graphs": "captured"}, {}, True, {"piecewise_graphs"}),
+        ({}, {"extra_args": ["--disable-overlap-schedule"]}, True, {"overlap_scheduling", "cc_copy_worker"}),
+        ({}, {"extra_args": ["--enable-symm-mem"]}, True, {"no_multicast"}),
+        ({"server_info": {"flashinfer_allreduce_fusion_backend": "mnnvl"}}, {}, True, {"no_multicast"}),
+    ],
+)
+def test_adaptations_are_read_back(fake_config, behaviour, settings, confidential, off):
+    with Run(fake_config(behaviour, **{"device": "cuda"} | settings), confidential) as run:
+        run.ready()
+        names = ("piecewise_graphs", "overlap_scheduling", "cc_copy_worker", "no_multicast")
+        assert run.engine.adaptations == {name: name not in off for name in names}
+
+
+@pytest.mark.parametrize("graphs", ["disabled", "chosen", "captured"])
+def test_piecewise_graphs_can_be_required(fake_config, graphs):
+    config = fake_config({"graphs": graphs}, device="cuda", require_piecewise_graphs=True)
+    assert "piecewise CUDA graphs are required" in failure(config)
+
+
+@contextlib.contextmanager
+def other_engine(statuses):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses.pop(0) if self.path == "/v1/models" else 404)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/"])
+def test_an_engine_url_is_only_waited_for(suffix):
+    statuses = [503, 200]
+    with other_engine(statuses) as url, Run(EngineConfig(served_name="m", url=url + suffix)) as run:
+        run.ready()
+        assert (statuses, run.engine.upstream.url, run.engine.adaptations) == ([], url, {})
+        with pytest.raises(TimeoutError):
+            run(asyncio.wait_for(run.engine.wait(), 0.05))
+        run(run.engine.stop())
+        assert run(run.engine.wait()) == 0
+
+
+def test_an_engine_url_that_refuses_is_reported():
+    with (
+        other_engine([401]) as url,
+        Run(EngineConfig(served_name="m", url=url)) as run,
+        pytest.raises(SealgateError, match="status 401"),
+    ):
+        run.ready()

@@ -1,0 +1,138 @@
+import json
+import os
+import pwd
+import subprocess
+from pathlib import Path
+
+import httpx2
+import psutil
+import pytest
+
+from sealgate_server.config.engine import EngineConfig
+from sealgate_server.engine import settings
+from tests.engine.hosting import alive, chat, holds_plaintext, hosted
+from tests.support import needs
+from tests.support.sglang import small_model, use_engine_cache
+
+# The first of these to run may have to install the engine.
+pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
+
+
+def run_in_engine(code, home, *arguments, **variables):
+    environment = {"HOME": str(home), "SGLANG_USE_CPU_ENGINE": "1"} | variables
+    command = [use_engine_cache(), "-B", "-c", code, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_sglang_accepts_the_gpu_arguments_and_knows_the_variables(tmp_path):
+    config = EngineConfig(
+        served_name="org/model",
+        context_length=4096,
+        tool_call_parser="llama3",
+        reasoning_parser="qwen3",
+        quantization="fp8",
+        kv_cache_dtype="fp8_e4m3",
+        memory_fraction=0.8,
+        tensor_parallel=4,
+        data_parallel=2,
+        max_running_requests=64,
+        max_total_tokens=100_000,
+        graph_max_decode_batch=32,
+        graph_max_prefill_tokens=2048,
+    )
+    code = """if True:
+        import json, sys
+        import sglang.benchmark.server_traffic
+        from sglang.srt.server_args import prepare_server_args
+        args = prepare_server_args(sys.argv[2:])
+        print(json.dumps({name: getattr(args, name) for name in sys.argv[1].split()}))
+    """
+    expected = {
+        "served_model_name": "org/model",
+        "device": "cuda",
+        "context_length": 4096,
+        "tool_call_parser": "llama3",
+        "reasoning_parser": "qwen3",
+        "quantization": "fp8",
+        "kv_cache_dtype": "fp8_e4m3",
+        "mem_fraction_static": 0.8,
+        "tp_size": 4,
+        "dp_size": 2,
+        "max_running_requests": 64,
+        "max_total_tokens": 100_000,
+        "cuda_graph_max_bs_decode": 32,
+        "cuda_graph_max_bs_prefill": 2048,
+        "cuda_graph_backend_prefill": None,
+        "disable_overlap_schedule": False,
+        "enable_symm_mem": False,
+        "enable_torch_symm_mem": False,
+        "enable_nccl_nvls": False,
+        "admin_api_key": None,
+        "trust_remote_code": False,
+    }
+    done = run_in_engine(code, tmp_path, " ".join(expected), *settings.arguments(config, tmp_path))
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == expected
+
+    [package] = use_engine_cache().parents[1].glob("lib/*/site-packages/sglang/srt")
+    sources = "".join((package / name).read_text() for name in ("environ.py", "utils/network.py"))
+    variables = settings.environment(config, tmp_path, confidential_gpus=True)
+    assert [name for name in variables if name.startswith("SGLANG_") and name not in sources] == []
+    assert "using async D2H copy worker" in (package / "managers" / "scheduler.py").read_text()
+
+
+def test_the_kernel_stand_in_hashes_with_murmur3_and_serves_only_the_cpu(tmp_path):
+    code = """if True:
+        import torch, sgl_kernel
+        seeds = torch.tensor([0, 0x0123456789ABCDEF]).to(torch.uint64)
+        print(torch.ops.sgl_kernel.murmur_hash32_cpu(seeds, torch.tensor([0, 7]), torch.arange(2)).tolist())
+    """
+    done = run_in_engine(code, tmp_path)
+    # From the mmh3 package, for struct.pack("<QII", seed, position, token).
+    assert done.stdout.strip() == "[[2167721464, 10027521], [1661388397, 1084176485]]", done.stderr
+    refused = run_in_engine("import sgl_kernel", tmp_path, SGLANG_USE_CPU_ENGINE="")
+    assert "for the CPU engine only" in refused.stderr
+
+
+def test_it_serves_from_memory_as_another_user_on_loopback_and_leaves_nothing(as_root):
+    use_engine_cache()
+    nobody = pwd.getpwnam("nobody").pw_uid
+    without_ptrace = [needs.program("setpriv"), "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
+    config = EngineConfig(served_name="m", device="cpu")
+    with hosted(config, small_model(), without_ptrace) as host:
+        url, key = host.ready["url"], host.ready["api_key"]
+        assert host.ready["adaptations"] == {
+            "piecewise_graphs": False,
+            "overlap_scheduling": True,
+            "cc_copy_worker": False,
+            "no_multicast": True,
+        }
+        warden, *engine = host.below
+        assert len(engine) >= 3
+        assert {process.uids().effective for process in engine} == {nobody}
+        assert not any(map(holds_plaintext, [host, warden, *engine]))
+        assert not any(key in " ".join(process.cmdline()) for process in host.below)
+        sockets = [each for process in engine for each in process.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+        def text(**fields):
+            return chat(url, key, max_tokens=10, **fields).json()["choices"][0]["message"]["content"]
+
+        assert "Paris" in text(temperature=0)
+        assert text(temperature=2, seed=1) == text(temperature=2, seed=1)
+        assert chat(url, "wrong").status_code == 401
+        headers = {"Authorization": f"Bearer {key}"}
+        weights = httpx2.post(f"{url}/get_weights_by_name", json={}, headers=headers, trust_env=False)
+        assert weights.status_code == 403
+
+        files = {Path(engine[0].cwd()).parent} | {
+            Path(each.path)
+            for process in engine
+            for each in [*process.memory_maps(), *process.open_files()]
+            if each.path.startswith("/dev/shm/")
+        }
+        assert any(path.name.startswith("sglang_loads_") for path in files)
+        host.stdin.close()
+        assert host.wait() == 0
+        assert not any(map(alive, host.below))
+        assert list(filter(os.path.lexists, files)) == []

@@ -1,0 +1,249 @@
+"""A quick stand-in for an interpreter that has SGLang, to be named in `engine.python`.
+
+Only the `sglang` package is replaced, by a copy of this file: the real warden and launcher run. It needs the
+standard library alone, so that any Python which the engine's user can read will do.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import os
+import resource
+import secrets
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+ANSWER = "Hello from the test engine."
+
+_BEHAVIOUR = {
+    "version": "1.0.1",
+    "load_seconds": 0,
+    "token_seconds": 0,
+    "crash": None,  # a Python statement, run once it has read the model; `text` is the model's files as text
+    "cache": "salted",  # or "shared", or "none"
+    "chat_status": 200,
+    "graphs": "used",  # on "cuda", how far piecewise graphs get: "disabled", "chosen", "captured" or "used"
+    "server_info": {},  # overrides
+}
+_MODULES = ("srt/server_args.py", "srt/entrypoints/http_server.py", "srt/managers/scheduler.py")
+
+
+def write_fake_sglang(folder, **behaviour):
+    """Write the stand-in into `folder` and return its executable. Writing again changes later starts.
+
+    For an engine that runs as another user, take the folder from `open_folder`.
+    """
+    from sealgate_server.engine.install import open_to_all
+
+    assert behaviour.keys() <= _BEHAVIOUR.keys()
+    behaviour = _BEHAVIOUR | behaviour
+    folder = Path(folder)
+    packages, python = folder / "lib" / "python3" / "site-packages", folder / "bin" / "python"
+    candidates = [Path(sys.executable).resolve(), Path("/usr/bin/python3")]
+    real_python = next(filter(open_to_all, candidates), candidates[0])
+    script = (
+        f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(packages))} exec {shlex.quote(str(real_python))} -B "$@"\n'
+    )
+    files = {
+        python: script,
+        packages / "fake_sglang.py": Path(__file__).read_text(),
+        packages / "behaviour.json": json.dumps(behaviour),
+        packages / "sglang-0.dist-info" / "METADATA": f"Name: sglang\nVersion: {behaviour['version']}\n",
+        packages / "sglang" / "__init__.py": "",
+    } | {packages / "sglang" / module: "from fake_sglang import *\n" for module in _MODULES}
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    for path in [folder / "bin", python, folder / "lib", *(folder / "lib").rglob("*")]:
+        path.chmod(0o755)
+    (folder / "starts.jsonl").touch()
+    (folder / "starts.jsonl").chmod(0o666)
+    return python
+
+
+def starts(python):
+    """What the stand-in saw at each start: `pid`, `files` (path to SHA-256), `environment` and more."""
+    return [json.loads(line) for line in (python.parents[1] / "starts.jsonl").read_text().splitlines()]
+
+
+@contextlib.contextmanager
+def open_folder():
+    """A temporary folder that every user can read, unlike pytest's."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
+
+
+class ServerArgs(argparse.Namespace):
+    @staticmethod
+    def add_cli_args(parser):
+        valued = """model-path served-model-name device context-length tool-call-parser reasoning-parser
+            quantization kv-cache-dtype mem-fraction-static tp-size dp-size max-running-requests host port
+            max-total-tokens cuda-graph-max-bs-decode cuda-graph-max-bs-prefill log-level-http api-key
+            allowed-media-domains attention-backend random-seed"""
+        switches = "enable-metrics enable-cache-report sleep-on-idle disable-overlap-schedule enable-symm-mem"
+        for name in valued.split():
+            parser.add_argument(f"--{name}")
+        for name in switches.split():
+            parser.add_argument(f"--{name}", action="store_true")
+
+    def resolve_once(self):
+        self.behaviour = json.loads(Path(__file__).with_name("behaviour.json").read_text())
+
+
+def prepare_server_args(argv):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser.parse_args(argv, ServerArgs())
+
+
+def run_scheduler_process(args, port_args):
+    model = Path(args.model_path)
+    files = {
+        str(path.relative_to(model)): path.read_bytes() for path in model.rglob("*") if path.is_symlink()
+    }
+    descriptors = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    # As SGLang does, it starts a process and leaves a file outside its folders. This one is hard to find.
+    worker = subprocess.Popen(["/bin/sleep", "600"], start_new_session=True)
+    stray = Path(f"/dev/shm/sglang_loads_{port_args.instance_id}_0.shm")
+    stray.touch()
+    seen = {
+        "pid": os.getpid(),
+        "worker_pid": worker.pid,
+        "stray_file": str(stray),
+        "model_path": args.model_path,
+        "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
+        "environment": dict(os.environ),
+        "descriptors": descriptors,
+        "core_limit": resource.getrlimit(resource.RLIMIT_CORE),
+    }
+    with (Path(__file__).parents[3] / "starts.jsonl").open("a") as record:
+        record.write(json.dumps(seen) + "\n")
+    if args.behaviour["crash"]:
+        exec(args.behaviour["crash"], {"text": b" ".join(files.values()).decode(errors="replace")})
+    if os.environ.get("SGLANG_FORCE_CONFIDENTIAL_COMPUTE") == "1" and not args.disable_overlap_schedule:
+        print("NVIDIA Confidential Computing (CC) detected: using async D2H copy worker to preserve overlap.")
+    time.sleep(args.behaviour["load_seconds"])
+
+
+def launch_server(args, run_scheduler_process_func):
+    listener = sys.modules["sglang.srt.entrypoints.http_server"]._reserve_http_socket(args)
+    run_scheduler_process_func(args, SimpleNamespace(nccl_port=1, instance_id=secrets.token_hex(6)))
+    server = ThreadingHTTPServer(listener.getsockname(), _Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket, server.args, server.cache = listener, args, set()
+    listener.listen(128)
+    server.serve_forever()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def _send(self, status, body):
+        data = body.encode() if isinstance(body, str) else json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain" if isinstance(body, str) else "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def _has_key(self):
+        return self.headers["Authorization"] == f"Bearer {self.server.args.api_key}"
+
+    def do_GET(self):
+        args = self.server.args
+        graphs = args.behaviour["graphs"] if args.device == "cuda" else "disabled"
+        if self.path in ("/ready", "/health"):
+            self._send(200, "")
+        elif self.path == "/metrics":
+            name, mode = "sglang:cuda_graph_passes_total", "cuda_graph" if graphs == "used" else "none"
+            self._send(200, f'# TYPE {name} counter\n{name}{{mode="prefill_{mode}"}} 1.0\n')
+        elif not self._has_key():
+            self._send(401, {"error": "Unauthorized"})
+        elif self.path == "/v1/models":
+            self._send(200, {"object": "list", "data": [{"id": args.served_model_name, "object": "model"}]})
+        elif self.path == "/server_info":
+            info = {
+                "cuda_graph_config": {
+                    "prefill": {"backend": graphs if graphs == "disabled" else "breakable"}
+                },
+                "startup_time": {"cuda_graph": {"prefill": 1.5 if graphs in ("captured", "used") else 0.0}},
+                "disable_overlap_schedule": args.disable_overlap_schedule,
+                "pp_size": 1,
+                "enable_symm_mem": args.enable_symm_mem,
+                "enable_torch_symm_mem": False,
+                "enable_nccl_nvls": False,
+                "flashinfer_allreduce_fusion_backend": None,
+                "disable_radix_cache": False,
+                "page_size": 1,
+                "max_req_input_len": 2042,
+            }
+            self._send(200, info | args.behaviour["server_info"])
+        else:
+            self._send(404, {"detail": "Not Found"})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        behaviour = self.server.args.behaviour
+        print(request)  # as a traceback might, so that tests see whether output is passed on
+        if not self._has_key():
+            self._send(401, {"error": "Unauthorized"})
+        elif self.path != "/v1/chat/completions":
+            self._send(404, {"detail": "Not Found"})
+        elif behaviour["chat_status"] != 200:
+            self._send(behaviour["chat_status"], {"object": "error", "message": str(request)})
+        else:
+            self._chat(request, behaviour)
+
+    def _chat(self, request, behaviour):
+        first, *others = ANSWER.split()
+        limit = request.get("max_completion_tokens") or request.get("max_tokens")
+        tokens = [first, *(f" {word}" for word in others)][:limit]
+        reason = "stop" if "".join(tokens) == ANSWER else "length"
+        prompt = json.dumps(request["messages"])
+        entry = (request.get("cache_salt") if behaviour["cache"] == "salted" else None, prompt)
+        size, hit = len(prompt.split()), entry in self.server.cache and behaviour["cache"] != "none"
+        self.server.cache.add(entry)
+        usage = {
+            "prompt_tokens": size,
+            "total_tokens": size + len(tokens),
+            "completion_tokens": len(tokens),
+            "prompt_tokens_details": {"cached_tokens": size - 1} if hit else None,
+        }
+        head = {"id": secrets.token_hex(16), "created": int(time.time()), "model": request.get("model")}
+        if not request.get("stream"):
+            time.sleep(behaviour["token_seconds"] * len(tokens))
+            message = {"role": "assistant", "content": "".join(tokens)}
+            choices = [{"index": 0, "message": message, "finish_reason": reason}]
+            self._send(200, head | {"object": "chat.completion", "choices": choices, "usage": usage})
+            return
+
+        def chunk(delta, finish_reason=None, usage=None):
+            choices = [] if usage else [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
+            document = head | {"object": "chat.completion.chunk", "choices": choices, "usage": usage}
+            self._event(json.dumps(document, separators=(",", ":")))
+
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream; charset=utf-8")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        chunk({"role": "assistant", "content": ""})
+        for token in tokens:
+            time.sleep(behaviour["token_seconds"])
+            chunk({"content": token})
+        chunk({}, reason)
+        if (request.get("stream_options") or {}).get("include_usage"):
+            chunk(None, usage=usage)
+        self._event("[DONE]")
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _event(self, text):
+        data = f"data: {text}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
