@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 from sealgate import __version__
-from sealgate_server.cli import api_key, audit, broker, engine, evidence, model
+from sealgate_server.cli import api_key, audit, broker, demo, deploy, engine, evidence, model
 from sealgate_server.cli.output import command_group
 
 app = command_group("Serve an encrypted model only on a confidential VM that passes attestation.")
+app.command()(demo.demo)
+app.command()(deploy.init)
+app.command()(deploy.serve)
 app.add_typer(model.app, name="model")
 app.add_typer(broker.app, name="broker")
 app.add_typer(api_key.app, name="api-key")

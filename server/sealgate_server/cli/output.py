@@ -1,7 +1,10 @@
 """What commands print. Results go to standard output; progress and errors to standard error."""
 
 import json
+import os
+import shutil
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +19,14 @@ SIMULATED_NOTICE = "SIMULATED hardware under test roots: nothing here is confide
 def command_group(summary: str) -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those can hold keys.
     return typer.Typer(help=summary, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def own_command() -> str:
+    """How to run this program again, for commands that we print."""
+    script = Path(sys.executable).with_name("sealgate")
+    # `uv run` puts the environment on our PATH, but not on that of the user's next terminal.
+    on_path = shutil.which("sealgate") and "UV_RUN_RECURSION_DEPTH" not in os.environ
+    return "sealgate" if on_path or not script.exists() else str(script)
 
 
 def print_json(document: object) -> None:

@@ -1,0 +1,16 @@
+"""Ways in which the server can fail to get an answer from the broker. None of them ends a lease."""
+
+from sealgate.errors import Check, Kind
+
+UNREACHABLE = Check(
+    "broker.unreachable",
+    Kind.COULD_NOT_CHECK,
+    "The broker gave no answer",
+    "Check that the broker is running, and `broker.url` and `broker.certificate` in the server's config.",
+)
+TOKEN = Check(
+    "broker.token",
+    Kind.NOT_ALLOWED,
+    "The broker does not know this customer token",
+    "Get a token from `sealgate broker add-customer`, put it in `broker.token_file`, and restart the server.",
+)

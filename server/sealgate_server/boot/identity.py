@@ -1,0 +1,86 @@
+"""The keys of one boot, which never leave memory, and the identity that states them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from sealgate import __version__
+from sealgate.log.notes import Signer
+from sealgate.protocol import binding
+from sealgate.protocol.identity import Identity, PublicKeys
+from sealgate.protocol.wrapping import WrappingKey
+from sealgate_server import engine
+from sealgate_server.certificates import SelfSigned, self_signed
+from sealgate_server.config.engine import EngineSettings
+from sealgate_server.config.server import ServerConfig
+
+_SWAPS = Path("/proc/swaps")
+
+# These choose the code that this process runs, or write its TLS secrets to a file.
+_UNSAFE_VARIABLE_PREFIXES = ("LD_", "PYTHON", "OPENSSL_", "SSLKEYLOGFILE", "GCONV_PATH")
+_HARMLESS_VARIABLES = frozenset(
+    {
+        "PYTHONDONTWRITEBYTECODE",
+        "PYTHONNOUSERSITE",
+        "PYTHONSAFEPATH",
+        "PYTHONUNBUFFERED",
+        "PYTHONUTF8",
+        "PYTHON_SHA256",  # this and the next only describe the official Python image
+        "PYTHON_VERSION",
+    }
+)
+
+
+def _swap_is_on() -> bool:
+    return _SWAPS.exists() and len(_SWAPS.read_text().splitlines()) > 1
+
+
+def unsafe_settings(config: ServerConfig, environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    unsafe = dict(engine.unsafe_settings(config.engine))
+    if config.gateway.tls != "attested":
+        unsafe["gateway.tls"] = config.gateway.tls
+    if _swap_is_on():
+        unsafe["swap"] = "on"
+    for name, value in environment.items():
+        if value and name.startswith(_UNSAFE_VARIABLE_PREFIXES) and name not in _HARMLESS_VARIABLES:
+            unsafe[f"env.{_as_text(name)}"] = _as_text(value)
+    return dict(sorted(unsafe.items()))
+
+
+def _as_text(value: str) -> str:
+    """Distinct values stay distinct, even where they are not UTF-8."""
+    return value.encode("unicode_escape").decode()
+
+
+@dataclass(frozen=True)
+class BootKeys:
+    tls: SelfSigned
+    signer: Signer
+    wrapping: WrappingKey
+    identity: str
+
+    @property
+    def identity_digest(self) -> bytes:
+        return binding.identity_digest(self.identity)
+
+
+def make_keys(config: ServerConfig, model_digest: str) -> BootKeys:
+    label = "Sealgate (SIMULATED)" if config.simulate else "Sealgate"
+    tls, signer, wrapping = (
+        self_signed(label, config.gateway.hostnames),
+        Signer("sealgate-server"),
+        WrappingKey(),
+    )
+    identity = Identity(
+        version=1,
+        sealgate_version=__version__,
+        keys=PublicKeys(
+            tls_spki_sha256=tls.spki_sha256, signing=str(signer.verifier), wrapping=wrapping.public_bytes
+        ),
+        model=model_digest,
+        broker_key=config.broker.public_key,
+        engine=config.engine.model_dump(include=set(EngineSettings.model_fields), exclude_none=True),
+        unsafe=unsafe_settings(config),
+    )
+    return BootKeys(tls, signer, wrapping, identity.to_json().decode())

@@ -1,0 +1,121 @@
+"""One boot's audit log, and the stage that the gateway shows."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sealgate.errors import Refusal, SealgateError
+from sealgate.log.writer import LogWriter
+from sealgate.protocol.binding import labelled
+from sealgate.protocol.messages import MAX_UPLOAD_BYTES, LogLines
+from sealgate.protocol.records import (
+    LOG_VERSION,
+    Booted,
+    Failed,
+    Served,
+    ServerRecord,
+    StageEntered,
+    server_origin,
+)
+from sealgate_server.boot.identity import BootKeys
+from sealgate_server.process import error_fields
+from sealgate_server.status import Stage, Status, lease_clock
+
+_log = logging.getLogger("sealgate.boot")
+
+
+class Journal:
+    """Records reach the disk in order from one thread, so a slow disk stalls no stream."""
+
+    def __init__(
+        self, log_dir: Path, keys: BootKeys, status: Status, *, tenant_secret: bytes, began: float
+    ) -> None:
+        self._status, self._tenant_secret, self._began = status, tenant_secret, began
+        self._stage_began = self._counted_since = 0.0
+        self.witnessed = 0
+        digest = keys.identity_digest
+        self._writer = LogWriter(log_dir / digest.hex(), server_origin(digest), keys.signer)
+        first = self._stamped(Booted, version=LOG_VERSION, identity=keys.identity, simulated=status.simulated)
+        self._writer.append(first)
+        self._thread = ThreadPoolExecutor(1)
+
+    @property
+    def folder(self) -> Path:
+        return self._writer.folder
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._writer.close()
+
+    def uptime(self, moment: float | None = None) -> float:
+        return round((lease_clock() if moment is None else moment) - self._began, 3)
+
+    def _stamped(self, kind: type[ServerRecord], **fields: Any) -> dict[str, object]:
+        return kind(time=int(time.time()), uptime=self.uptime(), **fields).log_fields()
+
+    async def record(self, kind: type[ServerRecord], **fields: Any) -> None:
+        """Returns once the record is on disk."""
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._writer.append, self._stamped(kind, **fields)))
+        except OSError as error:
+            raise SealgateError(
+                f"cannot write the audit log in {self.folder}: {error.strerror}",
+                next_step="Free some space in `state_dir`. No lease begins or is renewed until then.",
+            ) from None
+
+    def note(self, kind: type[ServerRecord], **fields: Any) -> None:
+        """For records that nothing may wait for, such as that of a stop."""
+        self._thread.submit(self._append_or_complain, self._stamped(kind, **fields))
+
+    def _append_or_complain(self, fields: dict[str, object]) -> None:
+        try:
+            self._writer.append(fields)
+        except (OSError, SealgateError) as error:
+            _log.error("audit record not written", extra={"fields": {"error": str(error)}})
+
+    def enter(self, stage: Stage) -> None:
+        status, now = self._status, self.uptime()
+        if stage is not status.stage and status.stage is not Stage.STOPPING:
+            status.stage_seconds[status.stage] = round(now - self._stage_began, 3)
+            status.stage, self._stage_began = stage, now
+            self.note(StageEntered, stage=stage.value)
+            _log.info("stage", extra={"fields": {"stage": stage.value}})
+
+    def failed(self, what: str, error: SealgateError, *, recorded: bool = False) -> None:
+        self._status.error = error
+        failures = error.failures if isinstance(error, Refusal) else ()
+        self._status.failed_checks.update(failure.id for failure in failures)
+        _log.error(what, extra={"fields": error_fields(error)})
+        if not recorded:
+            self.note(Failed, message=what if failures else f"{what}: {error}", failures=failures)
+
+    async def record_requests(self) -> None:
+        """Counts that cannot be written stay in the status, for the next try."""
+        counts, since = Counter(self._status.requests), self._counted_since
+        self._status.requests.clear()
+        self._counted_since = self.uptime()
+        if not counts:
+            return
+        opaque = {self._opaque(tenant): count for tenant, count in counts.items()}
+        try:
+            # Shielded, or a cancelled caller would drop a record that is still queued.
+            await asyncio.shield(self.record(Served, since=since, counts=opaque))
+        except SealgateError:
+            self._status.requests.update(counts)
+            self._counted_since = since
+            raise
+
+    def _opaque(self, tenant: str) -> str:
+        return hmac.digest(self._tenant_secret, labelled("tenant", tenant.encode()), "sha256")[:8].hex()
+
+    async def unwitnessed(self) -> LogLines:
+        start = min(self.witnessed, self._writer.size)
+        lines = await asyncio.wrap_future(
+            self._thread.submit(self._writer.lines_from, start, MAX_UPLOAD_BYTES)
+        )
+        return LogLines(start=start, lines=tuple(lines))

@@ -1,0 +1,78 @@
+"""The boot's state machine: the model is served exactly while there is a lease."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from sealgate.collect import Hardware
+from sealgate.errors import SealgateError
+from sealgate.protocol.messages import LogRequest
+from sealgate.protocol.records import Stopped
+from sealgate.sealed import Manifest
+from sealgate_server.boot.attester import Attester
+from sealgate_server.boot.broker_client import BrokerClient
+from sealgate_server.boot.identity import BootKeys
+from sealgate_server.boot.journal import Journal
+from sealgate_server.boot.lease import LeaseKeeper
+from sealgate_server.boot.runner import ModelRunner
+from sealgate_server.config.server import ServerConfig
+from sealgate_server.status import Status
+
+_COUNT_INTERVAL_SECONDS = 60
+_LAST_UPLOAD_SECONDS = 5
+_log = logging.getLogger("sealgate.boot")
+
+
+class Boot:
+    def __init__(
+        self,
+        config: ServerConfig,
+        *,
+        manifest: Manifest,
+        keys: BootKeys,
+        hardware: Hardware,
+        broker: BrokerClient,
+        journal: Journal,
+        status: Status,
+    ) -> None:
+        self._keys, self._broker, self._journal = keys, broker, journal
+        self._lease = LeaseKeeper(Attester(keys, hardware, broker), journal, status)
+        self._runner = ModelRunner(config, manifest, hardware, journal, status)
+
+    async def run(self) -> None:
+        """Runs until cancelled, and leaves no engine behind."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._lease.keep())
+            tasks.create_task(self._lease.watch_expiry())
+            tasks.create_task(self._count_requests())
+            while True:
+                await self._serve_one_tenure()
+
+    async def _serve_one_tenure(self) -> None:
+        """A function of its own, so that the model key is dropped when it returns."""
+        tenure = await self._lease.tenure()
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(self._runner.run(tenure))
+            await tenure.ended.wait()
+            serving.cancel()
+
+    async def _count_requests(self) -> None:
+        while True:
+            await asyncio.sleep(_COUNT_INTERVAL_SECONDS)
+            with suppress(SealgateError):  # the next renewal reports a disk that takes nothing
+                await self._journal.record_requests()
+
+    async def sign_off(self) -> None:
+        """Close the log and hand the rest of it to the broker."""
+        journal = self._journal
+        try:
+            await journal.record_requests()
+            await journal.record(Stopped, reason="shutdown")
+            async with asyncio.timeout(_LAST_UPLOAD_SECONDS):
+                while (log := await journal.unwitnessed()).lines:
+                    request = LogRequest(version=1, identity=self._keys.identity, log=log)
+                    journal.witnessed = await self._broker.send_log(request)
+                    if journal.witnessed == log.start:
+                        raise SealgateError("the broker did not take the records")
+        except (SealgateError, TimeoutError) as error:
+            _log.warning("the log's end is not witnessed", extra={"fields": {"error": str(error)}})

@@ -1,0 +1,101 @@
+"""Keeping the model served for as long as a tenure lasts."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from sealgate.collect import Hardware
+from sealgate.errors import SealgateError
+from sealgate.sealed import Manifest, UnsealedModel, unseal
+from sealgate_server.boot.backoff import Backoff
+from sealgate_server.boot.journal import Journal
+from sealgate_server.boot.lease import Tenure
+from sealgate_server.config.server import ServerConfig
+from sealgate_server.engine import Engine
+from sealgate_server.status import Stage, Status, lease_clock
+
+_LONGEST_RETRY_SECONDS = 300
+_STEADY_AFTER_SECONDS = 600
+
+
+class _Abandoned(Exception):
+    pass
+
+
+async def _unseal(folder: Path, manifest: Manifest, key: bytes) -> UnsealedModel:
+    """When cancelled, it ends the work and frees the plaintext before it returns."""
+    abandoned = threading.Event()
+
+    def progress(done: int, total: int) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+
+    work = asyncio.ensure_future(asyncio.to_thread(unseal, folder, manifest, key, progress=progress))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        abandoned.set()
+        with suppress(_Abandoned, SealgateError, OSError):
+            (await work).close()
+        raise
+
+
+class ModelRunner:
+    def __init__(
+        self, config: ServerConfig, manifest: Manifest, hardware: Hardware, journal: Journal, status: Status
+    ) -> None:
+        self._config, self._manifest, self._hardware = config, manifest, hardware
+        self._journal, self._status = journal, status
+
+    async def run(self, tenure: Tenure) -> None:
+        """Runs until cancelled. A crashed engine starts again with the key that we hold."""
+        backoff = Backoff(longest=_LONGEST_RETRY_SECONDS)
+        while True:
+            began = lease_clock()
+            try:
+                await self._serve_until_failure(tenure)
+            except (SealgateError, OSError) as caught:
+                error = caught if isinstance(caught, SealgateError) else SealgateError(str(caught))
+                self._journal.failed("model not served", error)
+                self._enter(Stage.FAILED, tenure)
+            if lease_clock() - began > _STEADY_AFTER_SECONDS:
+                backoff.reset()
+            await asyncio.sleep(backoff.next_delay())
+
+    def _enter(self, stage: Stage, tenure: Tenure) -> None:
+        if not tenure.ended.is_set():
+            self._journal.enter(stage)
+
+    async def _serve_until_failure(self, tenure: Tenure) -> None:
+        status = self._status
+        self._enter(Stage.UNSEALING, tenure)
+        if tenure.has_gpus:
+            await asyncio.to_thread(self._hardware.set_gpus_ready)
+        engine = Engine(self._config.engine, confidential_gpus=tenure.has_gpus and not status.simulated)
+        try:
+            with await _unseal(self._config.model, self._manifest, tenure.model_key) as model:
+                self._enter(Stage.LOADING, tenure)
+                await engine.start(model.descriptors)
+            self._enter(Stage.SELF_TEST, tenure)
+            await engine.self_test()
+            status.upstream, status.adaptations, status.error = engine.upstream, engine.adaptations, None
+            self._enter(Stage.SERVING, tenure)
+            code = await engine.wait()
+        finally:
+            status.upstream, status.adaptations = None, {}
+            await _uninterrupted(asyncio.ensure_future(engine.stop()))
+        raise SealgateError(f"the engine ended with status {code}", next_step="It starts again by itself.")
+
+
+async def _uninterrupted(work: asyncio.Future[None]) -> None:
+    """Put off a cancellation until `work` is done, as a half-stopped engine still holds the weights."""
+    cancelled = False
+    while not work.done():
+        try:
+            await asyncio.shield(work)
+        except asyncio.CancelledError:
+            cancelled = True
+    if cancelled:
+        raise asyncio.CancelledError
+    work.result()

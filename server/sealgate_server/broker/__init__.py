@@ -1,0 +1,1 @@
+"""The key release service, run by the model's owner."""

@@ -1,0 +1,22 @@
+"""Ways in which the broker itself can keep a key back."""
+
+from sealgate.errors import Check, Kind
+
+CHALLENGE = Check(
+    "broker.challenge",
+    Kind.NOT_GENUINE,
+    "The challenge is too old, or was not issued to this customer",
+    "The server asks again by itself. If this lasts, check the clocks of the broker's replicas.",
+)
+NO_KEY = Check(
+    "broker.no-key",
+    Kind.COULD_NOT_CHECK,
+    "The broker has no usable key for this model",
+    "Seal the model with `--keys` set to the broker's key folder. The broker's output has the details.",
+)
+REVOCATIONS = Check(
+    "broker.revocations",
+    Kind.COULD_NOT_CHECK,
+    "The broker cannot read its revocations, so it grants nothing",
+    "Mend the revocations file. The broker's output has the details.",
+)

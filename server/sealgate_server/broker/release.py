@@ -1,0 +1,139 @@
+"""One request for a key, from evidence to a logged and signed answer."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from sealgate.endorse import Endorser
+from sealgate.errors import Failure, InputError, Refusal, SealgateError
+from sealgate.evidence.types import Endorsements
+from sealgate.log.notes import Signer
+from sealgate.policy import Approval, Asker, Policy, decide
+from sealgate.policy.checks import REVOKED
+from sealgate.policy.revocations import Revocations
+from sealgate.protocol.answer import Answer, Grant, Outcome
+from sealgate.protocol.archive import bundle_parts
+from sealgate.protocol.bundle import Attestation, Bundle
+from sealgate.protocol.identity import parse_identity
+from sealgate.protocol.messages import AttestReply, AttestRequest
+from sealgate.protocol.records import Decision
+from sealgate.protocol.wrapping import wrap_key
+from sealgate_server.broker import checks
+from sealgate_server.broker.challenges import Challenges
+from sealgate_server.broker.keystore import KeyStore
+from sealgate_server.broker.ledger import Ledger
+from sealgate_server.broker.live_file import LiveFile
+from sealgate_server.process import error_fields
+
+_log = logging.getLogger("sealgate.broker")
+
+
+@dataclass
+class _Case:
+    """Filled in as far as the request gets, and logged however it ends."""
+
+    bundle: Bundle
+    rules: dict[str, bytes]  # the policy and revocations, as they were applied
+    failures: tuple[Failure, ...] = ()
+    grant: Grant | None = None
+    wrapped_key: bytes | None = field(default=None, repr=False)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.grant is not None:
+            return "granted"
+        return "revoked" if any(failure.id == REVOKED.id for failure in self.failures) else "refused"
+
+
+@dataclass(frozen=True)
+class KeyRelease:
+    signer: Signer
+    challenges: Challenges
+    policy: LiveFile[Policy]
+    revocations: LiveFile[Revocations]
+    endorser: Endorser
+    keys: KeyStore
+    ledger: Ledger
+
+    def answer(self, customer: str, request: AttestRequest) -> tuple[Answer, AttestReply]:
+        """Raises, and so releases nothing, if the decision cannot be logged."""
+        attestation = request.attestation
+        model = parse_identity(attestation.identity).model
+        policy = self.policy.last_good()
+        case = _Case(attestation.bundled(Endorsements(), int(time.time())), {"policy": policy.text.encode()})
+        try:
+            self._grant(case, self._approve(case, customer, model, attestation, policy.value))
+        except Refusal as error:
+            case.failures = error.failures
+
+        witnessed = self.ledger.witness(customer, attestation.identity, request.log)
+        decision = Decision(
+            time=case.bundle.issued_at,
+            outcome=case.outcome,
+            simulated=policy.value.test_roots is not None,
+            model=model,
+            identity_digest=attestation.identity_digest,
+            challenge=attestation.challenge,
+            server_random=attestation.server_random,
+            blobs=self.ledger.store(customer, {**bundle_parts(case.bundle), **case.rules}),
+            failures=case.failures,
+            lease=case.grant.lease if case.grant else None,
+            server_checkpoint=witnessed.checkpoint,
+        )
+        answer = Answer(
+            version=1,
+            session_nonce=attestation.session_nonce,
+            identity_digest=decision.identity_digest,
+            issued_at=decision.time,
+            outcome=decision.outcome,
+            simulated=decision.simulated,
+            failures=decision.failures,
+            grant=case.grant,
+            checkpoint=self.ledger.record(customer, decision),
+            witnessed=witnessed.size,
+        )
+        return answer, AttestReply(
+            version=1,
+            answer=answer.signed_by(self.signer),
+            wrapped_key=case.wrapped_key,
+            endorsements=case.bundle.endorsements if case.grant else None,
+        )
+
+    def _approve(
+        self, case: _Case, customer: str, model: str, attestation: Attestation, policy: Policy
+    ) -> Approval:
+        self.challenges.check(attestation.challenge, customer, case.bundle.issued_at)
+        # Before the vendors are asked, so that their outage does not hold up a revocation.
+        self._revocations(case).check(customer, model, claims=None)
+        endorsements = self.endorser.endorse(attestation.evidence, attestation.gpu_nonce)
+        case.bundle = attestation.bundled(endorsements, int(time.time()))
+        asker = Asker(customer, self.signer.verifier, self._revocations(case))
+        return decide(case.bundle, policy, at=case.bundle.issued_at, asker=asker)
+
+    def _revocations(self, case: _Case) -> Revocations:
+        try:
+            revocations = self.revocations.current()
+        except InputError:
+            raise checks.REVOCATIONS.error("a readable revocations file", "an error") from None
+        case.rules["revocations"] = revocations.text.encode()
+        return revocations.value
+
+    def _grant(self, case: _Case, approval: Approval) -> None:
+        bundle, identity = approval.bundle, approval.identity
+        try:
+            key = self.keys.get(identity.model)
+        except SealgateError as error:
+            _log.error("model key not read", extra={"fields": error_fields(error)})
+            key = None
+        if key is None:
+            raise checks.NO_KEY.error(f"a key for {identity.model}", "none")
+        case.wrapped_key = wrap_key(
+            key, identity.keys.wrapping, session=bundle.session_nonce, identity=bundle.identity_digest
+        )
+        case.grant = Grant(
+            lease=approval.rule.lease_at(bundle.issued_at),
+            workload=approval.rule.workload,
+            bundle_digest=bundle.digest,
+            wrapped_key_digest=sha256(case.wrapped_key).digest(),
+        )

@@ -1,0 +1,112 @@
+"""The broker's HTTP routes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
+
+from sealgate.documents.model import Document
+from sealgate.documents.parsing import parse_json
+from sealgate.errors import InputError, SealgateError
+from sealgate.protocol.answer import Answer
+from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, Challenge, LogReply, LogRequest
+from sealgate_server.broker.customers import Customers
+from sealgate_server.broker.live_file import LiveFile
+from sealgate_server.broker.metrics import BrokerMetrics
+from sealgate_server.broker.quota import Quota
+from sealgate_server.broker.release import KeyRelease
+
+_Result = TypeVar("_Result")
+_Message = TypeVar("_Message", bound=Document)
+_log = logging.getLogger("sealgate.broker")
+
+
+def _reply(message: Document) -> Response:
+    return Response(message.to_json(), media_type="application/json")
+
+
+class BrokerRoutes:
+    def __init__(
+        self, release: KeyRelease, customers: LiveFile[Customers], metrics: BrokerMetrics, workers: Executor
+    ) -> None:
+        self._release, self._customers, self._metrics, self._workers = release, customers, metrics, workers
+        self._quota = Quota()
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        app.get("/healthz")(self._health)
+        app.post("/v1/challenge")(self._challenge)
+        app.post("/v1/attest")(self._attest)
+        app.post("/v1/log")(self._log_lines)
+        return app
+
+    async def _health(self) -> dict[str, str]:
+        return {"status": "ok"}
+
+    async def _challenge(self, request: Request) -> Response:
+        challenge = self._release.challenges.issue(self._customer(request), int(time.time()))
+        return _reply(Challenge(version=1, challenge=challenge))
+
+    async def _attest(self, request: Request) -> Response:
+        customer = self._customer(request)
+        message = await self._message(AttestRequest, request)
+        answer, reply = await self._logging(lambda: self._release.answer(customer, message))
+        self._report(customer, answer)
+        return _reply(reply)
+
+    async def _log_lines(self, request: Request) -> Response:
+        customer, ledger = self._customer(request), self._release.ledger
+        message = await self._message(LogRequest, request)
+        if not ledger.knows(customer, message.identity):
+            raise self._turn_away(404, "unknown-server", "This server has not attested here.")
+        witnessed = await self._logging(lambda: ledger.witness(customer, message.identity, message.log))
+        return _reply(LogReply(version=1, witnessed=witnessed.size))
+
+    def _turn_away(self, status: int, reason: str, message: str) -> HTTPException:
+        self._metrics.turned_away.labels(reason).inc()
+        return HTTPException(status, message, headers={"Retry-After": "1"} if status == 429 else None)
+
+    def _customer(self, request: Request) -> str:
+        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        customer = self._customers.last_good().value.by_token(token.encode())
+        if customer is None:
+            raise self._turn_away(401, "unauthenticated", "Unknown customer token.")
+        if not self._quota.take(customer):
+            raise self._turn_away(429, "over-quota", "Too many requests for this customer.")
+        return customer
+
+    async def _message(self, model: type[_Message], request: Request) -> _Message:
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_MESSAGE_BYTES:
+                    raise self._turn_away(413, "too-large", f"The limit is {MAX_MESSAGE_BYTES:,} bytes.")
+            return parse_json(model, bytes(body), "request")
+        except (InputError, ClientDisconnect) as error:
+            raise self._turn_away(400, "malformed", str(error)) from None
+
+    async def _logging(self, work: Callable[[], _Result]) -> _Result:
+        """Run work that ends in a write to the log."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        except (OSError, SealgateError) as error:
+            _log.error("log not written; nothing released", extra={"fields": {"error": str(error)}})
+            raise self._turn_away(503, "log-failed", "The broker cannot write its audit log.") from None
+
+    def _report(self, customer: str, answer: Answer) -> None:
+        result = answer.failures[0].kind.value if answer.outcome == "refused" else answer.outcome
+        self._metrics.decisions.labels(customer, result).inc()
+        fields = {
+            "customer": customer,
+            "server": answer.identity_digest.hex(),
+            "checks": [failure.id for failure in answer.failures],
+        }
+        if answer.failures:
+            fields["next_step"] = answer.failures[0].next_step
+        _log.log(logging.WARNING if answer.failures else logging.INFO, result, extra={"fields": fields})

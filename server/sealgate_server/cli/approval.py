@@ -1,0 +1,101 @@
+"""The dialogue of `sealgate broker approve`."""
+
+import sys
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from sealgate.documents.editing import append_table, table_text
+from sealgate.errors import InputError, NotAllowed, SealgateError, printable
+from sealgate.policy import Policy, load_policy
+from sealgate.policy.platform import Workload
+from sealgate.policy.proposal import rule_table
+from sealgate_server.broker.approvals import WaitingServer, waiting_servers
+from sealgate_server.broker.signing_key import load_signer
+from sealgate_server.cli.output import SIMULATED_NOTICE, note, print_json
+from sealgate_server.config.broker import BrokerConfig
+
+_SHORT_ID = 12
+_GUEST_ROOT_WARNING = (
+    "With trust-guest-root, the cloud cannot read the model, but whoever is root in this VM can."
+)
+
+
+def _heading(server: WaitingServer) -> str:
+    seen = datetime.fromtimestamp(server.bundle.issued_at, UTC)
+    return f"{server.id[:_SHORT_ID]}  customer {server.customer}, last refused {seen:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _needed_rule(server: WaitingServer, workload: Workload) -> str:
+    try:
+        return table_text("allow", rule_table(server.rule(workload)))
+    except NotAllowed as error:
+        return str(error)
+
+
+def _choose(waiting: list[WaitingServer], prefix: str | None, workload: Workload) -> WaitingServer:
+    """Replicas and reboots that need the same rule count as one."""
+    matching = [server for server in waiting if server.id.startswith((prefix or "").lower())]
+    if not matching:
+        raise SealgateError(
+            f"no server {printable(prefix) + ' ' if prefix else ''}is waiting for approval",
+            next_step="Only genuine servers that the policy refused in the last 24 hours can be approved. "
+            "The server's output and its /readyz say why it is not ready.",
+        )
+    if len({_needed_rule(server, workload) for server in matching}) > 1:
+        raise InputError(
+            "\n    ".join(["different servers are waiting:", *map(_heading, matching)]),
+            next_step="Run this again with one of these ids. A server prints its own when it starts.",
+        )
+    return matching[0]
+
+
+def _describe(server: WaitingServer, rule_text: str, workload: Workload) -> str:
+    lines = [f"Server {_heading(server)}", f"Machine {server.claims.cpu.hardware_id.hex()}"]
+    lines.append("Its evidence is genuine. It differs from the policy in this:")
+    for failure in server.differences:
+        lines += [
+            f"  [{failure.id}] {failure.message}",
+            f"      policy: {failure.expected}",
+            f"      server: {failure.observed}",
+        ]
+    # The settings in the rule are the server's own words.
+    lines += ["", "This rule would allow it:", "", *map(_visible, rule_text.split("\n"))]
+    if workload == "trust-guest-root":
+        lines.append(_GUEST_ROOT_WARNING)
+    if server.claims.simulated:
+        lines.append(SIMULATED_NOTICE)
+    return "\n".join(lines)
+
+
+def _visible(line: str) -> str:
+    """Unlike `printable`, this cuts nothing: the owner must see all that they approve."""
+    return "".join(map(printable, line))
+
+
+def _confirmed() -> bool:
+    print("Add this rule? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def approve_server(
+    config: BrokerConfig, prefix: str | None, workload: Workload, *, yes: bool, as_json: bool
+) -> None:
+    waiting = waiting_servers(config, load_policy(config.policy), load_signer(config.signing_key).verifier)
+    server = _choose(waiting, prefix, workload)
+    table = rule_table(server.rule(workload))
+    note(_describe(server, table_text("allow", table), workload))
+    if not yes and not _confirmed():
+        raise SealgateError("not approved; the policy is unchanged", next_step="Answer y, or pass --yes.")
+    append_table(Policy, config.policy, "allow", table)
+    if as_json:
+        differences = [asdict(failure) for failure in server.differences]
+        print_json(
+            {
+                "server": server.id,
+                "simulated": server.claims.simulated,
+                "differences": differences,
+                "rule": table,
+            }
+        )
+    else:
+        print(f"Added to {config.policy}. The server gets its key when it next asks, within 30 s.")

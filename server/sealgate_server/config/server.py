@@ -1,0 +1,61 @@
+"""The server's config file."""
+
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from sealgate.documents.model import Document
+from sealgate.documents.parsing import RelativePath
+from sealgate.evidence.types import Tee
+from sealgate.protocol.identity import KeyText
+from sealgate_server.config.engine import EngineConfig
+from sealgate_server.config.gateway import GatewayConfig
+from sealgate_server.config.simulation import SimulationConfig
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def checked_broker_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL such as https://broker.example.com:8444")
+    if parts.username is not None or parts.query or parts.fragment:
+        raise ValueError("must have no user name, query or fragment")
+    if parts.scheme == "http" and not is_loopback(parts.hostname):
+        raise ValueError("must be https, as requests carry the customer's token")
+    return url.strip().rstrip("/")
+
+
+class BrokerLink(Document):
+    url: Annotated[str, AfterValidator(checked_broker_url)]
+    public_key: KeyText
+    token_file: RelativePath
+    certificate: RelativePath | None = None  # the broker's own, or its CA's; else the system's CAs
+
+
+class HardwareConfig(Document):
+    tsm_dir: RelativePath = Path("/sys/kernel/config/tsm/report")
+
+
+class SimulatedMachine(SimulationConfig):
+    tee: Tee = "tdx"
+    gpus: Annotated[int, Field(ge=0, le=8)] = 1
+
+
+class ServerConfig(Document):
+    version: Literal[1]
+    model: RelativePath
+    state_dir: RelativePath
+    broker: BrokerLink
+    gateway: GatewayConfig
+    engine: EngineConfig
+    hardware: HardwareConfig = HardwareConfig()
+    simulate: SimulatedMachine | None = None

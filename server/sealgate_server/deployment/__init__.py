@@ -1,0 +1,6 @@
+"""Making a broker's and a server's folders that belong together."""
+
+from sealgate_server.deployment.creation import Created, Plan, create_deployment
+from sealgate_server.deployment.layout import Layout
+
+__all__ = ["Created", "Layout", "Plan", "create_deployment"]
