@@ -9,6 +9,7 @@ from sealgate.evidence.gpu import GpuMode
 from sealgate.evidence.snp import SnpProduct, SnpSigner
 from sealgate.evidence.types import GpuArch, GpuState
 
+# From best to worst.
 TcbStatus = Literal[
     "UpToDate",
     "SWHardeningNeeded",

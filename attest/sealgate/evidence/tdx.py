@@ -25,7 +25,7 @@ class TdxQuote:
     rtmrs: tuple[bytes, ...]
     report_data: bytes
     mr_service_td: bytes  # zero in a 1.0 body, which has no such field
-    # The rest comes from the PCK certificate inside the quote.
+    pck_chain: bytes  # PEM, leaf first; the rest comes from that leaf
     pck_ca: PckCa
     fmspc: bytes
     ppid: bytes
@@ -66,6 +66,7 @@ def parse_quote(data: bytes) -> TdxQuote:
         rtmrs=(body.rt_mr0, body.rt_mr1, body.rt_mr2, body.rt_mr3),
         report_data=body.report_data,
         mr_service_td=getattr(body, "mr_service_td", bytes(48)),
+        pck_chain=quote.cert_chain_pem_bytes(),
         pck_ca=pck_ca,
         fmspc=pck.fmspc,
         ppid=pck.ppid,
