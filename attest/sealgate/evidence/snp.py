@@ -59,6 +59,11 @@ class SnpReport:
     signature: tuple[int, int]  # r and s
 
 
+def is_report(data: bytes) -> bool:
+    """Whether this starts like a report, with a small version number and the one signature algorithm."""
+    return data[1:4] == bytes(3) and int.from_bytes(data[0x34:0x38], "little") == _ECDSA_P384_SHA384
+
+
 def parse_report(data: bytes) -> SnpReport:
     def field(offset: int, size: int) -> bytes:
         return data[offset : offset + size]

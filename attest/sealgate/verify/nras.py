@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
 
+from sealgate.documents.model import Document
 from sealgate.errors import Failure, Kind, Refusal, raise_if_any
 from sealgate.evidence.claims import GpuClaims, GpuDevice
 from sealgate.evidence.roots import Roots
@@ -54,6 +55,19 @@ _REQUIRED_CLAIMS: dict[str, dict[str, object]] = {
 }
 
 
+class Summary(Document):
+    """An answer's overall token, for people to read."""
+
+    issuer: str
+    claims_version: str
+    overall_result: bool
+    nonce: str
+    kid: str
+    not_before: int
+    expires_at: int
+    hardware_models: tuple[str, ...]
+
+
 def verify_nras(answer: NrasAnswer, *, roots: Roots, at: int, nonce: bytes) -> GpuClaims:
     """The GPUs that NRAS vouches for, in the order in which they were sent. No claim tells their mode."""
     overall, devices = parse_response(answer.response)
@@ -69,6 +83,21 @@ def verify_nras(answer: NrasAnswer, *, roots: Roots, at: int, nonce: bytes) -> G
 def unverified_claims(response: str) -> GpuClaims:
     """What an answer says, to show beside a refusal."""
     return _claims(list(parse_response(response)[1].values()), simulated=False)
+
+
+def summary(response: str) -> Summary:
+    overall, devices = parse_response(response)
+    models = {str(token.claims["hwmodel"]) for token in devices.values() if "hwmodel" in token.claims}
+    return Summary(
+        issuer=str(overall.claims.get("iss", "")),
+        claims_version=str(overall.claims.get("x-nvidia-ver", "")),
+        overall_result=overall.claims.get("x-nvidia-overall-att-result") is True,
+        nonce=str(overall.claims.get("eat_nonce", "")),
+        kid=overall.kid,
+        not_before=overall.not_before,
+        expires_at=overall.expires_at,
+        hardware_models=tuple(sorted(models)),
+    )
 
 
 def stated_nonce(response: str) -> bytes:

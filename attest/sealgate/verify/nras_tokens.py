@@ -17,7 +17,7 @@ from sealgate.evidence.roots import VENDOR_ROOTS, Roots
 from sealgate.evidence.types import MAX_GPUS
 from sealgate.verify import certificates, checks
 
-ALGORITHM = "ES384"
+_ALGORITHM = "ES384"
 
 _Compact = Annotated[str, Field(max_length=64 << 10, pattern=r"^[A-Za-z0-9_.=-]+$")]
 _DeviceTokens = Annotated[dict[str, _Compact], Field(max_length=MAX_GPUS)]
@@ -25,6 +25,12 @@ _DeviceTokens = Annotated[dict[str, _Compact], Field(max_length=MAX_GPUS)]
 
 class _Response(RootModel[tuple[tuple[Literal["JWT"], _Compact], _DeviceTokens]]):
     pass
+
+
+class _Claims(BaseModel, extra="allow", strict=True):
+    iat: int
+    nbf: int
+    exp: int
 
 
 class SigningKey(BaseModel):
@@ -68,16 +74,18 @@ def parse_response(text: str) -> tuple[Token, dict[str, Token]]:
 
 def _parse_token(name: str, compact: str) -> Token:
     try:
-        parts = jwt.decode_complete(compact, options={"verify_signature": False})
+        parts = jwt.api_jws.decode_complete(compact, options={"verify_signature": False})
+        claims = _Claims.model_validate_json(parts["payload"])
     except (jwt.PyJWTError, RecursionError) as error:
         raise checks.NRAS_MALFORMED.error(f"a JWT for {name}", error) from None
-    header, claims = parts["header"], parts["payload"]
-    if header.get("alg") != ALGORITHM:
-        raise checks.NRAS_SIGNATURE.error(f"{name} signed with {ALGORITHM}", header.get("alg"))
-    times = [claims.get(claim) for claim in ("iat", "nbf", "exp")]
-    if "kid" not in header or any(type(time) is not int for time in times):
-        raise checks.NRAS_MALFORMED.error(f"kid, iat, nbf and exp in {name}", "one missing or mistyped")
-    return Token(name, compact, header["kid"], claims, *times)
+    except ValidationError as error:
+        raise checks.NRAS_MALFORMED.error(f"claims for {name}", describe(_Claims, error)) from None
+    algorithm, kid = parts["header"].get("alg"), parts["header"].get("kid", "")
+    if algorithm != _ALGORITHM:
+        raise checks.NRAS_SIGNATURE.error(f"{name} signed with {_ALGORITHM}", algorithm)
+    if not kid or not kid.isascii():
+        raise checks.NRAS_MALFORMED.error(f"a key id in {name}", kid or "none")
+    return Token(name, compact, kid, claims.model_extra or {}, claims.iat, claims.nbf, claims.exp)
 
 
 def parse_keys(jwks: str) -> dict[str, SigningKey]:
@@ -91,7 +99,7 @@ def signature_failures(tokens: list[Token], key: SigningKey) -> Iterator[Failure
     public_key = _public_key(key)
     for token in tokens:
         try:
-            jwt.api_jws.decode(token.compact, public_key, algorithms=[ALGORITHM])
+            jwt.api_jws.decode(token.compact, public_key, algorithms=[_ALGORITHM])
         except jwt.PyJWTError as error:
             yield checks.NRAS_SIGNATURE.failure(f"{token.name} signed by {key.kid}", error)
 
@@ -119,7 +127,7 @@ def verify_key(key: SigningKey, roots: Roots, at: int) -> bool:
 
 def _public_key(key: SigningKey) -> ec.EllipticCurvePublicKey:
     try:
-        public_key = jwt.PyJWK(key.model_dump(exclude={"x5c"}), ALGORITHM).key
+        public_key = jwt.PyJWK(key.model_dump(exclude={"x5c"}), _ALGORITHM).key
     except (jwt.PyJWTError, ValueError) as error:
         raise _not_p384(key, error) from None
     if not isinstance(public_key, ec.EllipticCurvePublicKey) or key.crv != "P-384":

@@ -1,5 +1,84 @@
 """`sealgate evidence`."""
 
-from sealgate_server.cli.output import command_group
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sealgate.errors import InputError, printable
+from sealgate_server.cli.output import JsonFlag, command_group, print_json
 
 app = command_group("Verify attestation evidence.")
+
+_LATEST_TIME = 1 << 37
+
+
+@app.command()
+def verify(
+    paths: Annotated[
+        list[Path], typer.Argument(help="A Sealgate bundle, or the files and folders of one machine.")
+    ],
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="As of this time, ISO 8601 or Unix. Default: now, or a bundle's issue time."
+        ),
+    ] = None,
+    nonce: Annotated[
+        str | None, typer.Option(metavar="HEX", help="The nonce that loose evidence must have signed.")
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(help="Judge by this policy and its roots, not by the baseline.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Verify recorded evidence offline, and print its measurements and versions."""
+    from sealgate.policy import load_policy
+    from sealgate_server.cli.evidence_files import read_files
+    from sealgate_server.cli.evidence_judging import judge
+    from sealgate_server.cli.evidence_report import as_document, as_text
+
+    findings = judge(
+        read_files(paths),
+        at=None if at is None else _parse_time(at),
+        nonce=None if nonce is None else _parse_nonce(nonce),
+        policy=None if policy is None else load_policy(policy),
+    )
+    if as_json:
+        print_json(as_document(findings))
+        raise typer.Exit(findings.refusal.exit_code if findings.refusal else 0)
+    print(as_text(findings), flush=True)
+    if findings.refusal:
+        raise findings.refusal
+
+
+def _parse_time(text: str) -> int:
+    text = text.strip()
+    try:
+        if re.fullmatch(r"[0-9]{9,}", text):
+            seconds = int(text)
+        else:
+            moment = datetime.fromisoformat(text)
+            seconds = int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+    except ValueError:
+        seconds = -1
+    if not 0 <= seconds < _LATEST_TIME:
+        raise InputError(
+            f"--at: `{printable(text)}` is not a usable time",
+            next_step="Give one such as 2026-03-01T12:00:00Z, or seconds (not milliseconds) since 1970.",
+        )
+    return seconds
+
+
+def _parse_nonce(text: str) -> bytes:
+    from sealgate.documents.model import parse_hex
+
+    try:
+        nonce = parse_hex(text)
+    except ValueError as error:
+        raise InputError(f"--nonce {error}") from None
+    if not 1 <= len(nonce) <= 64:
+        raise InputError(f"--nonce must be 1 to 64 bytes, not {len(nonce)}")
+    return nonce

@@ -1,0 +1,242 @@
+"""Sorts loose evidence files by their content. A file that is not understood is an error, never skipped."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+from pydantic import BaseModel, Field
+
+from sealgate.documents.files import MAX_TEXT_BYTES, decode_text, read_bytes
+from sealgate.documents.model import Base64, Hex32
+from sealgate.documents.parsing import parse_json
+from sealgate.errors import InputError, Refusal, printable
+from sealgate.evidence import event_log, snp, tdx
+from sealgate.evidence.types import (
+    MAX_GPUS,
+    CpuEvidence,
+    DeviceEvidence,
+    GpuArch,
+    SnpCertificates,
+    TdxCollateral,
+    Tee,
+)
+from sealgate.protocol.bundle import Bundle, read_bundle
+from sealgate.verify import certificates, checks
+
+MAX_FILES = 32
+
+# The roles that a file can have, as messages name them.
+_BUNDLE = "Sealgate bundle"
+_QUOTE, _COLLATERAL, _EVENT_LOG = "TDX quote", "TDX collateral", "event log"
+_REPORT, _LEAF, _ASK, _ARK, _CRL = "SEV-SNP report", "VCEK or VLEK", "ASK or ASVK", "ARK", "revocation list"
+_REQUEST, _RESPONSE, _JWKS = "NRAS request", "NRAS response", "JWKS"
+
+_BELONGS_TO = {_COLLATERAL: _QUOTE, _EVENT_LOG: _QUOTE, **dict.fromkeys((_LEAF, _ASK, _ARK, _CRL), _REPORT)}
+_ARCHITECTURES: dict[str, GpuArch] = {"HOPPER": "hopper", "BLACKWELL": "blackwell"}
+_PEM_BLOCK = re.compile(r"-----BEGIN [A-Z0-9 ]+-----([A-Za-z0-9+/=\s]+)-----END [A-Z0-9 ]+-----")
+_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*")
+
+
+class _RequestEntry(BaseModel):
+    evidence: Annotated[Base64, Field(max_length=256 << 10)]
+    certificate: Annotated[Base64, Field(max_length=256 << 10)]
+
+
+class _Request(BaseModel):
+    nonce: Hex32
+    arch: str
+    evidence_list: Annotated[list[_RequestEntry], Field(min_length=1, max_length=MAX_GPUS)]
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    nonce: bytes
+    arch: GpuArch
+    devices: tuple[DeviceEvidence, ...]
+
+
+@dataclass(frozen=True)
+class LooseEvidence:
+    cpu: CpuEvidence | None
+    tdx: TdxCollateral | None
+    snp: SnpCertificates | None
+    request: GpuRequest | None
+    response: str | None
+    jwks: str | None
+
+
+def read_files(paths: list[Path]) -> Bundle | LooseEvidence:
+    parts: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for path in _files(paths):
+        source = printable(path)
+        for role, part in _recognise(read_bytes(path, MAX_TEXT_BYTES), source):
+            if parts.setdefault(role, part) != part:
+                raise _too_many(f"{sources[role]} and {source} each hold a different {role}")
+            sources[role] = source
+
+    if _BUNDLE in parts:
+        if len(parts) > 1:
+            raise _too_many(f"{sources[_BUNDLE]} is a whole bundle, and takes no other files")
+        bundle: Bundle = parts[_BUNDLE]
+        return bundle
+    if _QUOTE in parts and _REPORT in parts:
+        raise _too_many(f"{sources[_QUOTE]} and {sources[_REPORT]} come from different CPUs")
+    for role, owner in _BELONGS_TO.items():
+        if role in parts and owner not in parts:
+            raise InputError(f"{sources[role]} ({role}) belongs with a {owner}, and none was given")
+    return LooseEvidence(
+        cpu=_cpu_evidence(parts),
+        tdx=parts.get(_COLLATERAL),
+        snp=_snp_certificates(parts),
+        request=parts.get(_REQUEST),
+        response=parts.get(_RESPONSE),
+        jwks=parts.get(_JWKS),
+    )
+
+
+def _too_many(message: str) -> InputError:
+    return InputError(message, next_step="Verify one machine's evidence at a time.")
+
+
+def _files(paths: list[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        try:
+            inside = sorted(path.iterdir()) if path.is_dir() else None
+        except OSError as error:
+            raise InputError(f"cannot read {printable(path)}: {error.strerror}") from None
+        if inside == []:
+            raise InputError(f"{printable(path)} is an empty folder")
+        if odd := next((entry for entry in inside or () if not entry.is_file()), None):
+            raise _too_many(f"{printable(odd)} is not a file, and folders are read one level deep")
+        files += inside or [path]
+    if len(files) > MAX_FILES:
+        raise _too_many(f"{len(files)} files were given, and the limit is {MAX_FILES}")
+    return files
+
+
+def _cpu_evidence(parts: dict[str, Any]) -> CpuEvidence | None:
+    tee: Tee = "tdx" if _QUOTE in parts else "snp"
+    if (report := parts.get(_QUOTE) or parts.get(_REPORT)) is None:
+        return None
+    # The size limits of a request do not apply: a padded CCEL, read from a file, can be larger.
+    return CpuEvidence.model_construct(tee=tee, report=report, event_log=parts.get(_EVENT_LOG))
+
+
+def _snp_certificates(parts: dict[str, Any]) -> SnpCertificates | None:
+    """Without the whole chain there is no endorsement, which the verifier reports."""
+    if not {_LEAF, _ASK, _ARK} <= parts.keys():
+        return None
+    chain = b"".join(certificates.load_der(parts[role]).public_bytes(Encoding.PEM) for role in (_ASK, _ARK))
+    return SnpCertificates(leaf=parts[_LEAF], chain=chain.decode(), crl=parts.get(_CRL))
+
+
+def _recognise(data: bytes, source: str) -> Iterator[tuple[str, object]]:
+    if not data:
+        raise InputError(f"{source} is empty")
+    if data.startswith(b"HCLA"):
+        raise InputError(f"{source} is an Azure HCL report, which this version of Sealgate cannot verify")
+    if tdx.is_quote(data):
+        yield _QUOTE, data
+    elif event_log.is_ccel(data):
+        yield _EVENT_LOG, data
+    elif snp.is_report(data):
+        yield _REPORT, data
+    elif data.startswith(b"\x30\x82"):
+        yield _der_role(data, source), data
+    else:
+        yield from _recognise_text(data, source)
+
+
+def _recognise_text(data: bytes, source: str) -> Iterator[tuple[str, object]]:
+    try:
+        text = decode_text(data, source).strip()
+    except InputError:
+        raise _unknown(source) from None
+    if text.startswith(("{", "[")):
+        yield _recognise_json(text, source)
+    elif _JWT.fullmatch(text):
+        yield _RESPONSE, json.dumps([["JWT", text], {}])
+    elif (blocks := _PEM_BLOCK.findall(text)) and len(blocks) == text.count("-----BEGIN"):
+        for block in blocks:
+            try:
+                der = base64.b64decode(block)
+            except ValueError:
+                raise InputError(f"{source} has a damaged PEM block") from None
+            yield _der_role(der, source), der
+    else:
+        raise _unknown(source)
+
+
+def _der_role(der: bytes, source: str) -> str:
+    try:
+        with certificates.unreadable_as(checks.SNP_CHAIN):
+            try:
+                name = certificates.common_name(certificates.load_der(der).subject)
+            except ValueError:
+                x509.load_der_x509_crl(der)
+                return _CRL
+    except Refusal:
+        raise InputError(f"{source} is not a whole certificate or revocation list") from None
+    if name in ("SEV-VCEK", "SEV-VLEK"):
+        return _LEAF
+    if name.startswith(("SEV-", "ARK-")):
+        return _ASK if name.startswith("SEV-") else _ARK
+    raise InputError(
+        f"{source} holds the certificate `{printable(name)}`, which is not one of AMD's",
+        next_step="Leave it out. Other chains come inside the evidence, and roots are pinned.",
+    )
+
+
+def _recognise_json(text: str, source: str) -> tuple[str, object]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid JSON: {printable(error)}") from None
+    match document:
+        case {"bundle": _} | {"identity": _, "evidence": _}:
+            return _BUNDLE, read_bundle(text.encode(), source)
+        case {"tcb_info": _}:
+            # dcap-qvl saves a PCK chain here, which would override the one in the quote.
+            document.pop("pck_certificate_chain", None)
+            return _COLLATERAL, parse_json(TdxCollateral, json.dumps(document), source)
+        case {"evidence_list": _}:
+            return _REQUEST, _gpu_request(parse_json(_Request, text, source), source)
+        case {"keys": _}:
+            return _JWKS, text
+        case [["JWT", _], {"REMOTE_GPU_CLAIMS": inner, **others}] if not others:
+            # The wrapper of NVIDIA's SDK, whose own token is signed with a public string.
+            return _RESPONSE, json.dumps(inner)
+        case [["JWT", _], _]:
+            return _RESPONSE, json.dumps(document)
+        case [{"imr": _}, *_]:
+            return _EVENT_LOG, text.encode()
+    raise _unknown(source)
+
+
+def _gpu_request(request: _Request, source: str) -> GpuRequest:
+    if (arch := _ARCHITECTURES.get(request.arch.upper())) is None:
+        raise InputError(
+            f"{source} is evidence from `{printable(request.arch)}` devices, "
+            "and this version of Sealgate verifies only Hopper and Blackwell GPUs"
+        )
+    devices = (
+        DeviceEvidence(report=entry.evidence, certificates=entry.certificate)
+        for entry in request.evidence_list
+    )
+    return GpuRequest(request.nonce, arch, tuple(devices))
+
+
+def _unknown(source: str) -> InputError:
+    return InputError(
+        f"{source} is not a kind of evidence that Sealgate knows",
+        next_step="Name only the evidence files: a bundle; a TDX quote with its collateral and event log; an "
+        "SEV-SNP report with its certificates and CRL; an NRAS request, response and JWKS.",
+    )

@@ -1,0 +1,63 @@
+"""What `sealgate evidence verify` prints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sealgate.documents.model import Document
+from sealgate.errors import printable
+from sealgate.verify.certificates import iso_time
+from sealgate_server.cli.evidence_judging import Findings
+from sealgate_server.cli.output import SIMULATED_NOTICE
+
+_TITLES = {"cpu": "CPU", "gpu": "GPUs", "nras": "NRAS answer", "jwks": "NRAS keys"}
+_BIT_FIELDS = ("td_attributes", "xfam", "guest_policy", "platform_info")
+_TIMES = ("not_before", "expires_at")
+
+
+def as_document(findings: Findings) -> dict[str, object]:
+    return {
+        **(findings.refusal.as_dict() if findings.refusal else {"verdict": "ok", "failures": []}),
+        "at": findings.at,
+        "simulated": findings.simulated,
+        "workload": findings.workload,
+        "claims": _dump(findings.claims),
+        "unverified": _dump(findings.unverified),
+        "not_checked": findings.not_checked,
+    }
+
+
+def as_text(findings: Findings) -> str:
+    lines = [SIMULATED_NOTICE] if findings.simulated else []
+    why = ", the time at which the bundle says it was issued" if findings.at_issue_time else ""
+    lines.append(f"As of {iso_time(findings.at)}{why}.")
+    for parts, standing in ((findings.claims, "genuine"), (findings.unverified, "NOT VERIFIED, as it reads")):
+        for name, fields in _dump(parts).items():
+            lines += ["", f"{_TITLES[name]} ({standing})", *_rows(fields)]
+    lines += ["", "Not checked", *(f"  - {gap}" for gap in findings.not_checked), ""]
+    if findings.refusal is None:
+        lines.append(f"Accepted (workload: {findings.workload})." if findings.workload else "Accepted.")
+    return "\n".join(lines)
+
+
+def _dump(parts: dict[str, Document]) -> dict[str, dict[str, Any]]:
+    return {name: part.model_dump(mode="json", exclude={"simulated"}) for name, part in parts.items()}
+
+
+def _rows(fields: dict[str, Any]) -> Iterator[str]:
+    devices = {f"GPU-{index}": device for index, device in enumerate(fields.pop("devices", ()))}
+    shown = {name: value for name, value in (fields | devices).items() if value not in (None, [], "")}
+    width = max(map(len, shown), default=0)
+    for name, value in shown.items():
+        yield f"  {name:{width}}  {printable(_cell(name, value))}"
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {inner}" for key, inner in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if name in _TIMES:
+        return iso_time(value)
+    return hex(value) if name in _BIT_FIELDS else str(value)
