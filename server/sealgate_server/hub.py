@@ -5,16 +5,26 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    errors,
+    get_cached_repo_tree,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from rich.filesize import decimal
 
 from sealgate.errors import InputError, SealgateError, printable
 from sealgate.sealed.selection import select_files
 from sealgate.sealed.source import check_configuration
 
-_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
@@ -27,10 +37,15 @@ def resolve_model(name: str) -> Path:
         raise InputError(f"{printable(name)} is not a folder", next_step="Name the model's whole folder.")
     hub_id = _HUB_ID.fullmatch(name)
     # A bare word is more likely a mistyped folder, whose name the hub has no need to learn.
-    if hub_id is None or "/" not in hub_id["repo"] or ".." in name:
+    if hub_id is None or ".." in name:
         raise InputError(
             f"there is no folder `{printable(name)}`",
             next_step="Name a model's folder, or a Hugging Face id as owner/model or owner/model@revision.",
+        )
+    if not hub_id["revision"] and path.parent.is_dir():
+        raise InputError(
+            f"there is no folder `{path.name}` in {path.parent}",
+            next_step=f"Check the spelling. If you mean the Hugging Face model, write {name}@main.",
         )
     try:
         return _download(hub_id["repo"], hub_id["revision"])
@@ -44,17 +59,28 @@ def _download(repo: str, revision: str | None) -> Path:
     try:
         listing = get_cached_repo_tree(repo, revision=commit.resolved)
     except errors.CachedRepoTreeNotFoundError:
-        print(f"Downloading {repo} from Hugging Face", file=sys.stderr, flush=True)
         tree = api.list_repo_tree(repo, revision=commit.resolved, recursive=True)
         listing = [entry for entry in tree if isinstance(entry, RepoFile)]
-    kept = select_files([file.path for file in listing], repo).kept
+    sizes = {file.path: file.size for file in listing}
+    kept = select_files(sizes, repo).kept
+    absent = [
+        path
+        for path in kept
+        if not isinstance(try_to_load_from_cache(repo, path, revision=commit.resolved), str)
+    ]
+    if absent:
+        size = decimal(sum(sizes[path] for path in absent))
+        print(f"Downloading {repo} ({size})", file=sys.stderr, flush=True)
 
-    def fetch(paths: Sequence[str]) -> Path:
-        return Path(snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, paths))))
+    def fetch(paths: Sequence[str], *, bars: bool) -> Path:
+        with nullcontext() if bars else disable_progress_bars():
+            patterns = [glob.escape(path) for path in paths]
+            return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
 
     # What would be refused is refused before the weights are downloaded.
-    check_configuration(fetch([path for path in kept if not path.endswith(".safetensors")]), kept, repo)
-    return fetch(kept)
+    snapshot = fetch([path for path in kept if not path.endswith(".safetensors")], bars=False)
+    check_configuration(snapshot, kept, repo)
+    return fetch(kept, bars=bool(absent) and sys.stderr.isatty())
 
 
 def _explain(error: Exception, name: str) -> SealgateError:
@@ -77,7 +103,7 @@ def _explain(error: Exception, name: str) -> SealgateError:
     return SealgateError(
         f"{name} is not a folder, is not wholly in the cache, and cannot be downloaded: "
         f"{printable(error.__cause__ or error)}",
-        next_step="Check the spelling, the network, and HF_ENDPOINT and HF_HUB_OFFLINE if they are set.",
+        next_step="Check the spelling, the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a local copy.",
     )
 
 

@@ -8,7 +8,7 @@ CHUNK_BYTES = 16384
 TAG_BYTES = 16
 
 # Whole chunks, and few enough that a block stays in the core's cache from reading to hashing to writing.
-_CHUNKS_PER_BLOCK = 16
+_CHUNKS_PER_BLOCK = 32
 PLAIN_BLOCK_BYTES = _CHUNKS_PER_BLOCK * CHUNK_BYTES
 SEALED_BLOCK_BYTES = _CHUNKS_PER_BLOCK * (CHUNK_BYTES + TAG_BYTES)
 

@@ -1,17 +1,19 @@
 """Decrypts a sealed model into memory."""
 
-import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from io import FileIO
 from pathlib import Path
 from types import MappingProxyType
 from typing import Self
 
+from cryptography.cobblestone import Cobblestone256Decryptor
 from cryptography.exceptions import InvalidTag
 
 from sealgate.errors import SealgateError
 from sealgate.sealed import checks, cipher, memfd
+from sealgate.sealed.hashing import BackgroundHash, InlineHash
 from sealgate.sealed.layout import open_stored, reading
 from sealgate.sealed.manifest import Manifest, ModelFile
 from sealgate.sealed.memory import check_memory
@@ -57,16 +59,15 @@ def unseal(
     descriptors: dict[str, int] = {}
     model = UnsealedModel(descriptors)
 
-    def unseal_file(file: ModelFile, advance: Advance) -> None:
-        for block in _plaintext(folder, manifest, file, key):
-            memfd.write_all(descriptors[file.path], block)
-            advance(len(block))
-        memfd.freeze(descriptors[file.path])
+    def keep(file: ModelFile, block: memoryview) -> None:
+        memfd.write_all(descriptors[file.path], block)
 
     try:
         for file in manifest.files:
             descriptors[file.path] = memfd.create()
-        for_each_file(manifest.files, unseal_file, threads=threads, progress=progress)
+        _decrypt_files(folder, manifest, key, keep, threads, progress)
+        for descriptor in descriptors.values():
+            memfd.freeze(descriptor)
     except BaseException as error:
         model.close()
         if isinstance(error, OSError):
@@ -78,36 +79,53 @@ def unseal(
 def check_model(folder: Path, manifest: Manifest, key: bytes, *, progress: Progress | None = None) -> None:
     """Makes every check of `unseal` but keeps nothing, so it runs on any system and in little memory."""
     survey(folder, manifest, key)
-
-    def check_file(file: ModelFile, advance: Advance) -> None:
-        for block in _plaintext(folder, manifest, file, key):
-            advance(len(block))
-
-    for_each_file(manifest.files, check_file, progress=progress)
+    _decrypt_files(folder, manifest, key, lambda file, block: None, default_threads(), progress)
 
 
-def _plaintext(folder: Path, manifest: Manifest, file: ModelFile, key: bytes) -> Iterator[memoryview]:
+def _decrypt_files(
+    folder: Path,
+    manifest: Manifest,
+    key: bytes,
+    keep: Callable[[ModelFile, memoryview], None],
+    threads: int,
+    progress: Progress | None,
+) -> None:
+    # A file that is about two threads' share of the work gets two threads.
+    two_shares = 1.9 * manifest.total_bytes / threads
+    large = {file.path for file in manifest.files if file.size > two_shares}
+
+    def decrypt_file(file: ModelFile, advance: Advance) -> None:
+        decryptor = cipher.decryptor(key, manifest.digest, file.path)
+        with (
+            closing(BackgroundHash() if file.path in large else InlineHash()) as sha256,
+            open_stored(folder, file.stored_name) as stored,
+        ):
+            for block in _plaintext(stored, file, decryptor, sha256):
+                keep(file, block)
+                advance(len(block))
+
+    for_each_file(manifest.files, decrypt_file, threads=threads - len(large), progress=progress)
+
+
+def _plaintext(
+    stored: FileIO, file: ModelFile, decryptor: Cobblestone256Decryptor, sha256: InlineHash
+) -> Iterator[memoryview]:
     """Blocks that are each valid until the next. The file is genuine only if they end without an error."""
     name = file.stored_name
-    decryptor = cipher.decryptor(key, manifest.digest, file.path)
-    plain = memoryview(bytearray(cipher.PLAIN_BLOCK_BYTES))
-    sha256 = hashlib.sha256()
-    with open_stored(folder, name) as stored, reading(name):
-        try:
-            for sealed in _sealed_blocks(stored, file):
-                block = plain[: decryptor.update_into(sealed, plain)]
-                sha256.update(block)
-                yield block
-            last = decryptor.finalize()
-        except InvalidTag:
-            raise checks.TAMPERED.error(
-                f"{name} as it was sealed", "bytes that fail authentication"
-            ) from None
+    try:
+        for sealed in _sealed_blocks(stored, file):
+            buffer = sha256.buffer()
+            block = buffer[: decryptor.update_into(sealed, buffer)]
+            sha256.update(block)
+            yield block
+        last = memoryview(decryptor.finalize())
+    except InvalidTag:
+        raise checks.TAMPERED.error(f"{name} as it was sealed", "bytes that fail authentication") from None
     sha256.update(last)
     # Whoever holds the key can encrypt anything; only the hash ties the plaintext to the attested digest.
     if sha256.digest() != file.sha256:
         raise checks.TAMPERED.error(f"the manifest's SHA-256 for {name}", "other contents")
-    yield memoryview(last)
+    yield last
 
 
 def _sealed_blocks(stored: FileIO, file: ModelFile) -> Iterator[memoryview]:
@@ -115,7 +133,8 @@ def _sealed_blocks(stored: FileIO, file: ModelFile) -> Iterator[memoryview]:
     buffer = memoryview(bytearray(cipher.SEALED_BLOCK_BYTES))
     left = cipher.sealed_size(file.size)
     wanted = cipher.HEADER_BYTES
-    while left and (count := stored.readinto(buffer[:wanted])):
-        yield buffer[:count]
-        left -= count
-        wanted = min(left, len(buffer))
+    with reading(file.stored_name):
+        while left and (count := stored.readinto(buffer[:wanted])):
+            yield buffer[:count]
+            left -= count
+            wanted = min(left, len(buffer))
