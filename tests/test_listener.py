@@ -13,9 +13,8 @@ import uvloop
 from sealgate.errors import InputError, SealgateError
 from sealgate_server import listener as limits
 from sealgate_server.listener import Listener, tls_context
-from tests.support.gateway import eventually, listening, self_signed, trusting
+from tests.support.gateway import MARKER, eventually, listening, read_until_closed, self_signed, trusting
 
-MARKER = "marker-7f3a"
 CERTIFICATE, KEY = self_signed()
 GET = b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"
 
@@ -29,16 +28,6 @@ async def hello(scope, receive, send):
 
 def connect(listener):
     return socket.create_connection(("127.0.0.1", listener.port), timeout=10)
-
-
-def read_until_closed(connection):
-    data = b""
-    try:
-        while chunk := connection.recv(1 << 16):
-            data += chunk
-    except ConnectionResetError:
-        pass
-    return data
 
 
 @pytest.fixture

@@ -3,18 +3,31 @@
 import asyncio
 import datetime
 import ipaddress
+import json
 import socket
 import ssl
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import httpx2
+import openai
 import uvloop
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from prometheus_client.parser import text_string_to_metric_families
 
-from sealgate_server.listener import Listener
+from sealgate_server.config.gateway import GatewayConfig
+from sealgate_server.gateway import Gateway
+from sealgate_server.gateway.api_keys import add_key
+from sealgate_server.listener import Listener, tls_context
+from sealgate_server.status import Stage, Status, Upstream, lease_clock
+
+MODEL = "acme/paced-1"
+MARKER = "marker-7f3a9c"
+CHAT = "/v1/chat/completions"
+HELLO = {"model": MODEL, "messages": [{"role": "user", "content": f"Hello {MARKER}"}]}
 
 
 def self_signed():
@@ -79,3 +92,88 @@ def listening(app, *, port=0, tls=None, new_loop=uvloop.new_event_loop):
             yield listener, lambda grace: submit(listener.stop(grace))
         finally:
             submit(listener.stop(0)).result()
+
+
+class RunningGateway:
+    """A gateway on TLS in front of `engine`, serving, with the tenants `alice` and `bob`."""
+
+    def __init__(self, folder, engine, submit, **settings):
+        self.engine = engine
+        self.key_file = folder / "api-keys.toml"
+        self.keys = {tenant: add_key(self.key_file, tenant) for tenant in ("alice", "bob")}
+        self.port, metrics_port = free_ports(2)
+        self.url, self.metrics_url = f"https://127.0.0.1:{self.port}", f"http://127.0.0.1:{metrics_port}"
+        self.status = Status(MODEL, "sha256:" + "ab" * 32, simulated=True, stage=Stage.SERVING)
+        self.status.upstream = Upstream(engine.url, engine.api_key)
+        self.status.lease_ends = lease_clock() + 3600
+        self.config = GatewayConfig(
+            api_keys=self.key_file,
+            host="127.0.0.1",
+            port=self.port,
+            metrics_host="127.0.0.1",
+            metrics_port=metrics_port,
+            **settings,
+        )
+        certificate, key = self_signed()
+        self.trust = trusting(certificate)
+        self.http = httpx2.Client(base_url=self.url, verify=self.trust, timeout=30, trust_env=False)
+        self._gateway = Gateway(self.config, self.status, tls_context(certificate, key))
+        self._submit = submit
+        submit(self._gateway.start()).result()
+
+    def begin_stop(self):
+        return self._submit(self._gateway.stop())
+
+    def openai(self, tenant="alice"):
+        key = self.keys.get(tenant, tenant)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, http_client=self.http, max_retries=0)
+
+    def authorization(self, tenant="alice"):
+        return {"authorization": f"Bearer {self.keys.get(tenant, tenant)}"}
+
+    def post(self, body=HELLO, path=CHAT, tenant="alice"):
+        content = {"json": body} if isinstance(body, dict) else {"content": body}
+        return self.http.post(path, headers=self.authorization(tenant), **content)
+
+    def send(self, body, tenant="alice", *, leave_out=0):
+        """Sends a chat request on a connection of its own, less its last bytes, and returns the socket."""
+        content = json.dumps(body).encode()
+        connection = self.trust.wrap_socket(
+            socket.create_connection(("127.0.0.1", self.port), timeout=30), server_hostname="127.0.0.1"
+        )
+        head = f"POST {CHAT} HTTP/1.1\r\nauthorization: Bearer {self.keys[tenant]}\r\n"
+        head += f"connection: close\r\ncontent-length: {len(content)}\r\n\r\n"
+        connection.sendall(head.encode() + content[: len(content) - leave_out])
+        return connection
+
+    def operations(self, path):
+        return self.http.get(self.metrics_url + path)
+
+    def metric(self, name, **labels):
+        """The sum over the series that have these labels."""
+        lines = [line for line in self.operations("/metrics").text.splitlines() if line.startswith(name)]
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families("\n".join(lines))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+@contextmanager
+def running_gateway(folder, engine, **settings):
+    with background_loop() as submit:
+        gateway = RunningGateway(folder, engine, submit, **settings)
+        try:
+            yield gateway
+        finally:
+            gateway.http.close()
+            gateway.begin_stop().result()
+
+
+def read_until_closed(connection):
+    data = b""
+    with suppress(ConnectionResetError):
+        while chunk := connection.recv(1 << 16):
+            data += chunk
+    return data

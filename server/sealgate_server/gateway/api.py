@@ -1,0 +1,113 @@
+"""The callers' port. Routes that reach the engine go straight to the relay, and the rest to FastAPI."""
+
+import logging
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from sealgate_server.gateway import openapi
+from sealgate_server.gateway.errors import not_ready, unknown_model
+from sealgate_server.gateway.exchange import Exchange
+from sealgate_server.gateway.metrics import Metrics
+from sealgate_server.gateway.relay import Relay, ready_upstream
+from sealgate_server.gateway.routes import ROUTES
+from sealgate_server.gateway.tenants import Tenants
+from sealgate_server.gateway.web import new_app, wrong_method
+from sealgate_server.status import Status
+
+_log = logging.getLogger("sealgate.gateway")
+
+
+class Api:
+    def __init__(self, status: Status, tenants: Tenants, relay: Relay, metrics: Metrics) -> None:
+        self._status = status
+        self._relay = relay
+        self._metrics = metrics
+        self._local_routes = _local_routes(status, tenants)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(send, simulated=self._status.simulated)
+        route = ROUTES.get(scope["path"])
+        try:
+            if route is None:
+                await self._answer_locally(scope, receive, exchange)
+            elif scope["method"] != "POST":
+                await exchange.send_error(wrong_method("POST"))
+            else:
+                await self._relay.serve(route, scope, receive, exchange)
+        finally:
+            # Only a route's own name, never the path that the caller sent.
+            self._record(getattr(route or scope.get("route"), "path", "other"), exchange)
+
+    async def _answer_locally(self, scope: Scope, receive: Receive, exchange: Exchange) -> None:
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                await exchange.start(message["status"], message["headers"])
+            else:
+                await exchange.send(message)
+
+        scope["state"]["exchange"] = exchange
+        await self._local_routes(scope, receive, send)
+
+    def _record(self, route: str, exchange: Exchange) -> None:
+        now = time.perf_counter()
+        self._metrics.record(route, exchange, now)
+        if not exchange.tenant or not _log.isEnabledFor(logging.INFO):
+            return  # strangers are counted, but cannot fill the log
+        fields = {
+            "request_id": exchange.request_id,
+            "tenant": exchange.tenant,
+            "route": route,
+            "status": exchange.status,
+            "seconds": round(now - exchange.started_at, 4),
+            "input_tokens": exchange.input_tokens,
+            "output_tokens": exchange.output_tokens,
+        }
+        if exchange.error_code:
+            fields["error"] = exchange.error_code
+        _log.info("request", extra={"fields": fields})
+
+
+def _local_routes(status: Status, tenants: Tenants) -> FastAPI:
+    app = new_app()
+    created = int(time.time())
+
+    def model_card(request: Request) -> dict[str, object]:
+        request.state.exchange.tenant = tenants.authenticate(request.scope["headers"]).tenant.name
+        ready_upstream(status)
+        return {
+            "id": status.served_name,
+            "object": "model",
+            "created": created,
+            "owned_by": "sealgate",
+            "digest": status.model_digest,
+            "simulated": status.simulated,
+        }
+
+    @app.get("/v1/models", openapi_extra=openapi.NEEDS_KEY)
+    async def list_models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [model_card(request)]})
+
+    @app.get("/v1/models/{model:path}", openapi_extra=openapi.NEEDS_KEY)
+    async def retrieve_model(request: Request, model: str) -> Response:
+        card = model_card(request)
+        if model != status.served_name:
+            raise unknown_model(status.served_name)
+        return JSONResponse(card)
+
+    @app.get("/.well-known/sealgate")
+    async def attestation() -> Response:
+        """This server's current evidence bundle and grant."""
+        if status.attestation_document is None:
+            raise not_ready(status.stage)
+        return Response(status.attestation_document, media_type="application/json")
+
+    description = JSONResponse(openapi.describe(app)).body
+
+    @app.get("/openapi.json")
+    async def describe() -> Response:
+        return Response(description, media_type="application/json")
+
+    return app

@@ -1,0 +1,78 @@
+"""Errors in OpenAI's shape. Their text is always ours: never the engine's, and never the caller's."""
+
+import re
+from collections.abc import Mapping
+
+import orjson
+
+_CONTEXT_LIMIT = re.compile(rb"maximum context length is (\d{1,9}) tokens")
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.headers = headers or {}
+
+    def as_dict(self) -> dict[str, object]:
+        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        kind = "server_error" if self.status >= 500 else kind
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+
+    def body(self) -> bytes:
+        return orjson.dumps({"error": self.as_dict()})
+
+
+def try_later(status: int, code: str, message: str, seconds: int) -> ApiError:
+    return ApiError(status, code, message, headers={"retry-after": str(seconds)})
+
+
+def not_ready(stage: str) -> ApiError:
+    return try_later(503, "not_ready", f"The server is not ready (stage: {stage}).", 5)
+
+
+def overloaded() -> ApiError:
+    return try_later(503, "overloaded", "The server is busy. Try again shortly.", 1)
+
+
+def unknown_model(served_name: str) -> ApiError:
+    return ApiError(404, "model_not_found", f"This server has only the model `{served_name}`.", param="model")
+
+
+def engine_failed() -> ApiError:
+    return ApiError(502, "engine_error", "The engine failed before it finished this request.")
+
+
+def from_engine(status: object, text: bytes) -> ApiError:
+    """Our words for an engine's error, whose own can quote prompts and file paths."""
+    if status in (429, 503):
+        return overloaded()
+    if status in (404, 405, 501):
+        return ApiError(404, "not_supported", "The engine does not offer this route for this model.")
+    if status not in (400, 413, 422):
+        return engine_failed()
+    if limit := _CONTEXT_LIMIT.search(text):
+        # Clients match on this sentence.
+        message = (
+            f"This model's maximum context length is {int(limit[1])} tokens. "
+            "Shorten the input, or ask for fewer output tokens."
+        )
+        return ApiError(400, "context_length_exceeded", message)
+    if b"does not appear to be an embedding model" in text:
+        return ApiError(400, "not_supported", "This model does not make embeddings.", param="model")
+    return ApiError(
+        400,
+        "rejected_by_engine",
+        "The engine rejected this request. Its reason is withheld, as it can quote the request. "
+        "Check the order of roles, any schema or grammar, and that the model takes this kind of input.",
+    )

@@ -1,0 +1,69 @@
+"""One request and its answer: how to send the answer, and what is measured of it. It holds no content."""
+
+import secrets
+import time
+from collections.abc import Iterable
+
+from starlette.types import Send
+
+from sealgate_server.gateway.errors import ApiError
+
+CLIENT_LEFT = 499  # nginx's number; it appears only in logs and metrics
+
+Headers = list[tuple[bytes, bytes]]
+
+_SLICE_BYTES = 256 << 10
+
+
+class Exchange:
+    tenant = ""
+    status = 0
+    error_code: str | None = None
+    queue_seconds: float | None = None
+    first_token_at: float | None = None
+    one_choice = True
+    input_tokens = 0
+    cached_tokens = 0
+    output_tokens = 0
+
+    def __init__(self, send: Send, *, simulated: bool) -> None:
+        self.send = send
+        self.started_at = time.perf_counter()
+        self.request_id = "req_" + secrets.token_hex(12)
+        self.headers: Headers = [(b"x-request-id", self.request_id.encode()), (b"cache-control", b"no-store")]
+        if simulated:
+            self.headers.append((b"sealgate-simulated", b"true"))
+
+    def note_usage(self, usage: object) -> None:
+        """Take the counts from a `usage` object of any route."""
+        if isinstance(usage, dict):
+            self.input_tokens = _count(usage.get("prompt_tokens") or usage.get("input_tokens"))
+            self.output_tokens = _count(usage.get("completion_tokens") or usage.get("output_tokens"))
+            details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+            self.cached_tokens = _count(details.get("cached_tokens")) if isinstance(details, dict) else 0
+
+    def note_error(self, error: ApiError) -> None:
+        self.status, self.error_code = error.status, error.code
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.status = status
+        await self.send({"type": "http.response.start", "status": status, "headers": self.headers + headers})
+
+    async def send_json(self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        length = (b"content-length", b"%d" % len(body))
+        await self.start(status, [(b"content-type", b"application/json"), length, *headers])
+        # In slices, so that the listener can tell a slow reader from a stalled one.
+        for start in range(0, len(body) or 1, _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            await self.send(
+                {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
+            )
+
+    async def send_error(self, error: ApiError) -> None:
+        self.note_error(error)
+        headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
+        await self.send_json(error.status, error.body(), headers)
+
+
+def _count(value: object) -> int:
+    return value if isinstance(value, int) and value > 0 else 0

@@ -1,0 +1,137 @@
+"""Sealgate's own metrics. Requests add to plain counters; Prometheus objects are built only for a scrape."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
+
+from sealgate import __version__
+from sealgate.errors import Kind
+from sealgate_server.gateway.exchange import Exchange
+from sealgate_server.gateway.slots import Slots
+from sealgate_server.gateway.tenants import Tenants
+from sealgate_server.status import Stage, Status, lease_clock
+
+_BUCKETS_PER_DECADE = 50  # 4.7% apart, so a change of 5% always moves to another bucket
+
+
+class _Histogram:
+    """prometheus_client's own takes locks and scans the buckets, of which there are hundreds here."""
+
+    def __init__(self, name: str, summary: str, lowest: float, highest: float) -> None:
+        self._name = f"sealgate_{name}"
+        self._summary = summary
+        first, last = (round(math.log10(bound) * _BUCKETS_PER_DECADE) for bound in (lowest, highest))
+        steps = range(first, last + 1)
+        self._bounds = [*(float(f"{10 ** (step / _BUCKETS_PER_DECADE):.4g}") for step in steps), math.inf]
+        self._labels = [floatToGoString(bound) for bound in self._bounds]  # type: ignore[no-untyped-call]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self._sum += seconds
+
+    def family(self) -> Metric:
+        buckets = list(zip(self._labels, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._summary, buckets=buckets, sum_value=self._sum)
+
+
+class Metrics:
+    def __init__(self, status: Status, tenants: Tenants, slots: Slots) -> None:
+        self._status = status
+        self._tenants = tenants
+        self._slots = slots
+        self._requests: Counter[tuple[str, str, int]] = Counter()
+        self._input_tokens: Counter[str] = Counter()
+        self._cached_tokens: Counter[str] = Counter()
+        self._output_tokens: Counter[str] = Counter()
+        self._first_token = _Histogram(
+            "time_to_first_token_seconds", "From a streamed request's arrival to its first token.", 0.005, 500
+        )
+        self._per_token = _Histogram(
+            "time_per_output_token_seconds", "A streamed request's mean time between tokens.", 0.0005, 2
+        )
+        self._duration = _Histogram(
+            "request_duration_seconds", "From a successful request's arrival to its end.", 0.005, 2000
+        )
+        self._queue = _Histogram("queue_time_seconds", "Time spent in the gateway's queue.", 0.005, 100)
+
+    def record(self, route: str, exchange: Exchange, ended_at: float) -> None:
+        tenant, first_token_at = exchange.tenant, exchange.first_token_at
+        self._requests[tenant, route, exchange.status] += 1
+        if exchange.queue_seconds is None:
+            return  # it never got a slot
+        self._queue.observe(exchange.queue_seconds)
+        self._input_tokens[tenant] += exchange.input_tokens
+        self._cached_tokens[tenant] += exchange.cached_tokens
+        self._output_tokens[tenant] += exchange.output_tokens
+        if first_token_at is not None:
+            self._first_token.observe(first_token_at - exchange.started_at)
+        if exchange.status == 200:
+            self._duration.observe(ended_at - exchange.started_at)
+            if first_token_at is not None and exchange.output_tokens > 1 and exchange.one_choice:
+                self._per_token.observe((ended_at - first_token_at) / (exchange.output_tokens - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _boot_metrics(self._status)
+        requests = CounterMetricFamily(
+            "sealgate_requests", "Finished API requests.", labels=["tenant", "route", "status"]
+        )
+        for (tenant, route, status), count in self._requests.items():
+            requests.add_metric([tenant, route, str(status)], count)
+        yield requests
+        yield _counters("input_tokens", "Input tokens, cached ones included.", "tenant", self._input_tokens)
+        yield _counters("cached_tokens", "Input tokens from the prefix cache.", "tenant", self._cached_tokens)
+        yield _counters("output_tokens", "Generated tokens.", "tenant", self._output_tokens)
+        yield gauge("active_requests", "Requests at the engine.", self._slots.active)
+        yield gauge("queued_requests", "Requests in the gateway's queue.", self._slots.queued)
+        stale = self._tenants.problem is not None
+        yield gauge("api_keys_stale", "1 if the key file cannot be used and older keys are in force.", stale)
+        for histogram in (self._first_token, self._per_token, self._duration, self._queue):
+            yield histogram.family()
+
+
+def _boot_metrics(status: Status) -> Iterator[Metric]:
+    facts = {"version": __version__, "model": status.served_name, "model_digest": status.model_digest}
+    info = GaugeMetricFamily("sealgate_info", "What is running.", labels=list(facts))
+    info.add_metric(list(facts.values()), 1)
+    yield info
+    yield gauge(
+        "simulated", "1 if the hardware is simulated, so that nothing is confidential.", status.simulated
+    )
+    yield gauge("ready", "1 if requests are being served.", status.ready_upstream() is not None)
+    stages = {stage.value: stage is status.stage for stage in Stage}
+    yield _gauges("boot_stage", "1 for the current stage.", "stage", stages)
+    seconds = {stage.value: taken for stage, taken in status.stage_seconds.items()}
+    yield _gauges("boot_stage_duration_seconds", "How long each stage last took.", "stage", seconds)
+    # Zeros from the start, or `increase()` would miss the first refusal.
+    results = {**dict.fromkeys(["granted", *(kind.value for kind in Kind)], 0), **status.attestations}
+    yield _counters("attestations", "Attestations, at boot and for renewal.", "result", results)
+    yield _counters("failed_checks", "Checks that failed.", "check", status.failed_checks)
+    left = 0 if status.lease_ends is None else max(0, status.lease_ends - lease_clock())
+    yield gauge("lease_remaining_seconds", "Time until serving stops unless the lease is renewed.", left)
+    yield _gauges("engine_adaptation", "1 if the engine has it in force.", "adaptation", status.adaptations)
+
+
+def gauge(name: str, summary: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"sealgate_{name}", summary, value)
+
+
+def _gauges(name: str, summary: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _filled(GaugeMetricFamily(f"sealgate_{name}", summary, labels=[label]), values)
+
+
+def _counters(name: str, summary: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _filled(CounterMetricFamily(f"sealgate_{name}", summary, labels=[label]), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family

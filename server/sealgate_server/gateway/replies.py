@@ -1,0 +1,154 @@
+"""From the engine's answer to the caller's. `EventStream.feed` runs for every token, so keep it lean."""
+
+import json
+import time
+from typing import Any, ClassVar
+
+import orjson
+
+from sealgate_server.gateway.bodies import Prepared
+from sealgate_server.gateway.errors import ApiError, engine_failed, from_engine
+from sealgate_server.gateway.exchange import Exchange
+from sealgate_server.gateway.routes import RESPONSES, Route
+
+# An event is about 250 bytes and the model's name, so every event of one token fits in one block.
+PADDING_BYTES = 512
+
+_USAGE_KEY = b'"usage":'
+_MAX_USAGE_BYTES = 4096
+
+
+def inspect_reply(route: Route, body: bytes, exchange: Exchange) -> None:
+    """Note the usage of an answer that is not streamed."""
+    if route is RESPONSES:
+        _inspect_response(_object(body), exchange)
+    elif (found := body.rfind(_USAGE_KEY)) >= 0:
+        # Embeddings and logprobs can be too large to parse on the loop. Usage comes after them.
+        text = body[found + len(_USAGE_KEY) : found + _MAX_USAGE_BYTES].decode(errors="replace")
+        try:
+            exchange.note_usage(json.JSONDecoder().raw_decode(text.lstrip())[0])
+        except ValueError:
+            raise engine_failed() from None
+
+
+def _inspect_response(response: dict[str, Any], exchange: Exchange) -> None:
+    exchange.note_usage(response.get("usage"))
+    if response.get("error") or response.get("status") == "failed":
+        raise engine_failed()
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        raise engine_failed() from None
+    if not isinstance(document, dict):
+        raise engine_failed()
+    return document
+
+
+class EventStream:
+    """Passes server-sent events on, padded. After the first token it parses only those with a mark."""
+
+    _marks: ClassVar[tuple[bytes, bytes, bytes]] = (b'"error"', b'_tokens"', b"[DONE]")
+
+    def __init__(self, request: Prepared, exchange: Exchange, served_name: str) -> None:
+        self.ended = False
+        self._exchange = exchange
+        self._wants_usage = request.wants_usage
+        self._block = PADDING_BYTES + len(served_name) if request.padded else 1
+        self._unfinished = bytearray()
+        self._awaiting_token = True
+        self._events = 0
+
+    def feed(self, data: bytes) -> bytes:
+        """What to send for the next bytes from the engine."""
+        if b"\r" in data:
+            data = data.replace(b"\r", b"")
+        if self._unfinished:
+            self._unfinished += data
+            if self._unfinished.find(b"\n\n", -len(data) - 1) < 0:
+                return b""
+            data, self._unfinished = bytes(self._unfinished), bytearray()
+        events = data.split(b"\n\n")
+        if rest := events.pop():
+            self._unfinished += rest
+        first, second, third = self._marks
+        block = self._block
+        out = []
+        for event in events:
+            if self._awaiting_token or first in event or second in event or third in event:
+                try:
+                    passes = self._inspect(event)
+                except ApiError as error:
+                    out.append(self.fail(error))
+                    break
+                if self.ended:
+                    out.append(event + b"\n\n")  # clients compare `[DONE]` exactly
+                    break
+                if not passes:
+                    continue
+            self._events += 1
+            out.append(event.ljust(len(event) + -len(event) % block) + b"\n\n")
+        return b"".join(out)
+
+    def fail(self, error: ApiError) -> bytes:
+        """The event that ends a broken stream. OpenAI's clients raise on it."""
+        self.ended = True
+        self._exchange.note_error(error)
+        return self._error_event(error)
+
+    def _inspect(self, event: bytes) -> bool:
+        """Whether the caller gets this event."""
+        _, found, data = (b"\n" + event).partition(b"\ndata:")
+        if not found:
+            return True  # a comment that keeps the connection alive
+        if data.strip() == b"[DONE]":
+            self.ended = True
+            return True
+        document = _object(data.partition(b"\n")[0])
+        if error := document.get("error"):
+            raise from_engine(error.get("code") if isinstance(error, dict) else None, data)
+        if self._awaiting_token and self._has_token(document):
+            self._awaiting_token = False
+            self._exchange.first_token_at = time.perf_counter()
+        return self._take(document)
+
+    def _has_token(self, document: dict[str, Any]) -> bool:
+        return any(
+            choice.get("text")
+            or any(value for key, value in (choice.get("delta") or {}).items() if key != "role")
+            for choice in document.get("choices") or ()
+        )
+
+    def _take(self, document: dict[str, Any]) -> bool:
+        usage = document.get("usage")
+        self._exchange.note_usage(usage)
+        return self._wants_usage or not usage or bool(document.get("choices"))
+
+    def _error_event(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n" % error.body()
+
+
+class ResponsesStream(EventStream):
+    """The Responses API names its events, and ends with the whole response in place of `[DONE]`."""
+
+    _marks = (b'"error"', b'"response"', b"[DONE]")
+
+    def _has_token(self, document: dict[str, Any]) -> bool:
+        return bool(document.get("delta"))
+
+    def _take(self, document: dict[str, Any]) -> bool:
+        kind = document.get("type")
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            _inspect_response(document.get("response") or {}, self._exchange)
+            self.ended = True
+        if kind in ("error", "response.failed"):
+            raise engine_failed()
+        return True
+
+    def _error_event(self, error: ApiError) -> bytes:
+        # The flat fields are the API's; the SDKs raise only on a nested `error`.
+        fields = error.as_dict()
+        event = {**fields, "type": "error", "sequence_number": self._events, "error": fields}
+        return b"event: error\ndata: %b\n\n" % orjson.dumps(event)

@@ -1,0 +1,80 @@
+"""Wires the gateway's parts together, and starts and stops them in order."""
+
+import asyncio
+import resource
+import ssl
+from contextlib import AsyncExitStack, suppress
+
+import aiohttp
+
+from sealgate_server.config.gateway import GatewayConfig
+from sealgate_server.gateway.api import Api
+from sealgate_server.gateway.metrics import Metrics
+from sealgate_server.gateway.operations import operations_app
+from sealgate_server.gateway.relay import Relay
+from sealgate_server.gateway.slots import Slots
+from sealgate_server.gateway.tenants import Tenants
+from sealgate_server.listener import Listener
+from sealgate_server.status import Status
+
+# Below the 5 s after which SGLang and vLLM close an idle connection, or a request could meet the close.
+_ENGINE_KEEP_ALIVE_SECONDS = 3
+
+
+class Gateway:
+    def __init__(self, config: GatewayConfig, status: Status, tls: ssl.SSLContext | None) -> None:
+        self._config = config
+        self._status = status
+        self._tls = tls
+        self._running = AsyncExitStack()
+
+    async def start(self) -> None:
+        """Open both ports. If that fails, nothing is left open."""
+        config, status = self._config, self._status
+        _allow_many_sockets()
+        tenants = Tenants(config.api_keys)
+        await tenants.load()
+        slots = Slots(config.max_active_requests, config.max_queued_requests, config.queue_timeout)
+        metrics = Metrics(status, tenants, slots)
+        draining = asyncio.Event()
+        async with AsyncExitStack() as stack:
+            stack.callback(asyncio.create_task(tenants.keep_fresh()).cancel)
+            engine = await stack.enter_async_context(_engine_session())
+            relay = Relay(status, tenants, slots, engine)
+            stack.callback(relay.worker.shutdown, wait=False, cancel_futures=True)
+
+            app = operations_app(status, metrics, engine, draining)
+            operations = Listener(app, host=config.metrics_host, port=config.metrics_port, tls=None)
+            await operations.start()
+            stack.push_async_callback(operations.stop, 0)
+
+            api = Listener(
+                Api(status, tenants, relay, metrics), host=config.host, port=config.port, tls=self._tls
+            )
+            await api.start()
+            stack.push_async_callback(api.stop, config.drain_timeout)
+            stack.callback(draining.set)
+            self._running = stack.pop_all()
+
+    async def stop(self) -> None:
+        """Take no new requests, and give open ones `drain_timeout` to finish. Health answers meanwhile."""
+        await self._running.aclose()
+
+
+def _engine_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ENGINE_KEEP_ALIVE_SECONDS),
+        # A generation takes as long as it takes; a caller that gives up ends it.
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        cookie_jar=aiohttp.DummyCookieJar(),  # a shared jar would carry state between tenants
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+        auto_decompress=False,
+        read_bufsize=64 << 10,
+    )
+
+
+def _allow_many_sockets() -> None:
+    """Each stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

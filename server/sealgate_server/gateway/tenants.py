@@ -1,0 +1,103 @@
+"""Who is calling, and whether they are within their limits."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from sealgate.documents.files import read_text
+from sealgate.documents.parsing import parse_toml
+from sealgate.errors import InputError
+from sealgate_server.gateway.api_keys import KeyFile, TenantEntry, key_hash
+from sealgate_server.gateway.errors import ApiError, try_later
+
+RELOAD_SECONDS = 1.0
+
+_log = logging.getLogger("sealgate.gateway")
+
+
+class Tenant:
+    """Outlives reloads of the key file, so that editing the file resets no limit."""
+
+    def __init__(self, name: str, entry: TenantEntry) -> None:
+        self.name = name
+        self.entry = entry
+        self._open_requests = 0
+        self._allowance = math.inf  # a token bucket that holds one minute's requests
+        self._refilled = time.monotonic()
+
+    def enter(self) -> None:
+        most = self.entry.max_concurrent_requests
+        if most is not None and self._open_requests >= most:
+            raise try_later(429, "concurrency_limit_exceeded", f"The limit is {most} requests at once.", 1)
+        if (rate := self.entry.requests_per_minute) is not None:
+            now = time.monotonic()
+            self._allowance = min(rate, self._allowance + (now - self._refilled) * rate / 60)
+            self._refilled = now
+            if self._allowance < 1:
+                wait = math.ceil((1 - self._allowance) * 60 / rate)
+                raise try_later(429, "rate_limit_exceeded", f"The limit is {rate} requests a minute.", wait)
+            self._allowance -= 1
+        self._open_requests += 1
+
+    def leave(self) -> None:
+        self._open_requests -= 1
+
+
+class Caller(NamedTuple):
+    tenant: Tenant
+    key_hash: str
+
+
+class Tenants:
+    def __init__(self, path: Path) -> None:
+        self.problem: str | None = None  # why the file on disk is not the one in force
+        self._path = path
+        self._text: str | None = None
+        self._by_name: dict[str, Tenant] = {}
+        self._by_hash: dict[str, Caller] = {}
+
+    def authenticate(self, headers: Iterable[tuple[bytes, bytes]]) -> Caller:
+        for name, value in headers:
+            if name == b"authorization" and value[:7].lower() == b"bearer ":
+                if caller := self._by_hash.get(key_hash(value[7:].strip())):
+                    return caller
+                break
+        raise ApiError(
+            401,
+            "invalid_api_key",
+            "The API key is missing or unknown. Send it as `Authorization: Bearer KEY`.",
+            headers={"www-authenticate": "Bearer"},
+        )
+
+    async def load(self) -> None:
+        # In a thread, as a stalled disk must not stall the streams.
+        text = await asyncio.to_thread(read_text, self._path)
+        if text == self._text:
+            return
+        file = await asyncio.to_thread(parse_toml, KeyFile, text, self._path)
+        self._text = text
+        self._by_name = {
+            name: self._by_name.get(name) or Tenant(name, entry) for name, entry in file.tenants.items()
+        }
+        self._by_hash = {}
+        for name, tenant in self._by_name.items():
+            tenant.entry = file.tenants[name]
+            self._by_hash.update({hashed: Caller(tenant, hashed) for hashed in tenant.entry.keys})
+        counts = {"tenants": len(self._by_name), "keys": len(self._by_hash)}
+        _log.info("API keys loaded", extra={"fields": counts})
+
+    async def keep_fresh(self) -> None:
+        """A file that cannot be used leaves the last good keys in force."""
+        while True:
+            await asyncio.sleep(RELOAD_SECONDS)
+            try:
+                await self.load()
+                self.problem = None
+            except InputError as error:
+                if str(error) != self.problem:
+                    _log.error("API keys not reloaded", extra={"fields": {"error": str(error)}})
+                self.problem = str(error)
