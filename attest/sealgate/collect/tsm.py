@@ -32,7 +32,7 @@ _ON_REPORT: dict[Tee, dict[int, Check]] = {
     "snp": {
         **_DENIED,
         errno.ENOTTY: checks.TSM_DISABLED,
-        # The driver gives these when the host throttles it for too long.
+        # Hosts throttle requests, and in the end the driver gives up.
         errno.EAGAIN: checks.TSM_BUSY,
         errno.ETIMEDOUT: checks.TSM_BUSY,
         errno.EBUSY: checks.TSM_BUSY,
@@ -87,11 +87,13 @@ def _explained(advice: dict[int, Check], expected: str) -> Iterator[None]:
 
 
 def _read(path: Path) -> bytes:
-    # Python itself repeats a read that EINTR cut short.
-    with path.open("rb") as file:
-        data = file.read(_MAX_BLOB_BYTES + 1)
-    if len(data) > _MAX_BLOB_BYTES:
-        raise checks.TSM_FAILED.error(f"at most {_MAX_BLOB_BYTES:,} bytes in {path.name}", "more")
+    # Unlike a file object, os.read reports EAGAIN. It repeats a read that EINTR cut short.
+    data = b""
+    with path.open("rb", buffering=0) as file:
+        while chunk := os.read(file.fileno(), _MAX_BLOB_BYTES):
+            data += chunk
+            if len(data) > _MAX_BLOB_BYTES:
+                raise checks.TSM_FAILED.error(f"at most {_MAX_BLOB_BYTES:,} bytes in {path.name}", "more")
     return data
 
 
