@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
+import httpx2
 from pydantic import AfterValidator, model_validator
 
 from sealgate.documents.model import Document
@@ -31,6 +32,10 @@ def _base_url(text: str) -> str:
         raise ValueError('must be a URL such as "https://host" or "https://host:8081"')
     if "@" in parts.netloc or not re.fullmatch(r"[!-~]+", text) or "?" in text or "#" in text:
         raise ValueError("must be plain ASCII with no spaces, user name, query or fragment")
+    try:
+        httpx2.URL(text).host.encode("idna")
+    except (httpx2.InvalidURL, UnicodeError):
+        raise ValueError("must have a valid host name or address") from None
     return _API_PATH.sub("", text, count=1)
 
 

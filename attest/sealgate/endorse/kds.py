@@ -14,9 +14,6 @@ from sealgate.endorse.service import Service
 from sealgate.evidence.snp import SnpProduct, SnpReport, tcb_levels
 from sealgate.evidence.types import SnpCertificates
 
-# Every VCEK and VLEK has serial number 0. A filter for good, since `catch_warnings` is not thread-safe.
-warnings.filterwarnings("ignore", message="Parsed a serial number which wasn't positive", module=__name__)
-
 _MAX_ANSWER_BYTES = 64 << 10
 _DAY = 86400
 _PRODUCTS: tuple[SnpProduct, ...] = get_args(SnpProduct)
@@ -34,6 +31,8 @@ _LEVELS = {
 
 class KdsClient:
     def __init__(self, url: str) -> None:
+        # Every VCEK and VLEK has serial number 0. The filter stays, as `catch_warnings` is not thread-safe.
+        warnings.filterwarnings("ignore", message="Parsed a serial number", module=__name__)
         self._service = Service(
             url,
             unreachable=checks.KDS_UNREACHABLE,

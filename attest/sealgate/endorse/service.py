@@ -1,5 +1,6 @@
 """HTTP to one vendor, bounded in time, attempts and size."""
 
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ class Answer:
     status: int
     headers: httpx2.Headers
     body: bytes
+    had_credentials: bool
 
 
 class Service:
@@ -33,15 +35,30 @@ class Service:
         self._unreachable = unreachable
         self._bad_answer = bad_answer
         self._max_bytes = max_bytes
-        self._client = httpx2.Client(
-            headers={"User-Agent": f"sealgate/{__version__}"},
-            follow_redirects=False,
-            # With a transport of its own, the client ignores the environment's proxies.
-            transport=httpx2.HTTPTransport() if is_loopback(base_url) else None,
-        )
+        self._client: httpx2.Client | None = None
+        self._lock = threading.Lock()
 
     def close(self) -> None:
-        self._client.close()
+        with self._lock:
+            if self._client:
+                self._client.close()
+
+    def _connected(self) -> httpx2.Client:
+        """Made on first use, so that a bad proxy setting troubles only the vendors that are behind it."""
+        with self._lock:
+            try:
+                self._client = self._client or httpx2.Client(
+                    headers={"User-Agent": f"sealgate/{__version__}"},
+                    follow_redirects=False,
+                    # With a transport of its own, the client ignores the environment's proxies.
+                    transport=httpx2.HTTPTransport() if is_loopback(self._base_url) else None,
+                )
+            except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+                # The message could quote a proxy's password.
+                raise self._unreachable.error(
+                    "an HTTP(S) proxy or none in *_PROXY, and readable SSL_CERT_* paths", type(error).__name__
+                ) from None
+            return self._client
 
     def ask(self, path: str, *, json: object = None, headers: Mapping[str, str] | None = None) -> Answer:
         """GET, or POST if there is `json`. Outages are tried again; any other status is returned."""
@@ -70,22 +87,23 @@ class Service:
         timeout = httpx2.Timeout(left, connect=min(left, _CONNECT_SECONDS))
         method = "GET" if json is None else "POST"
         body = bytearray()
-        with self._client.stream(method, url, json=json, headers=headers, timeout=timeout) as response:
+        with self._connected().stream(method, url, json=json, headers=headers, timeout=timeout) as response:
             for chunk in response.iter_bytes():
                 body += chunk
                 if len(body) > self._max_bytes:
                     raise self._bad_answer.error(f"at most {self._max_bytes:,} bytes from {url}", "more")
                 if time.monotonic() > deadline:
                     raise httpx2.ReadTimeout("the answer came too slowly")
-        return Answer(url, response.status_code, response.headers, bytes(body))
+        had_credentials = "Authorization" in response.request.headers
+        return Answer(url, response.status_code, response.headers, bytes(body), had_credentials)
 
     @contextmanager
     def reading(self, answer: Answer, what: str) -> Iterator[None]:
         """Require HTTP 200, and turn a failure to parse the answer into this vendor's check."""
         expected = f"{what} from {answer.url}"
         if answer.status != 200:
-            # A refusal of our credentials might quote them.
-            shown = b"" if answer.status in (401, 403) else answer.body[:_SHOWN_BODY_BYTES]
+            # An error page might quote the credentials that it was sent.
+            shown = b"" if answer.had_credentials else answer.body[:_SHOWN_BODY_BYTES]
             observed = f"HTTP {answer.status} {shown.decode(errors='replace')}".strip()
             raise self._bad_answer.error(expected, observed)
         try:
