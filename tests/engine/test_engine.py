@@ -5,6 +5,7 @@ import os
 import pwd
 import signal
 import socket
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -15,7 +16,7 @@ import pytest
 
 from sealgate.errors import InputError, SealgateError
 from sealgate_server.config.engine import EngineConfig
-from sealgate_server.engine import Engine, engine, prerequisites
+from sealgate_server.engine import Engine, engine, prerequisites, warden
 from tests.engine.hosting import alive, chat, eventually, holds_plaintext, hosted
 from tests.support.fake_sglang import ANSWER, starts
 
@@ -348,3 +349,21 @@ def test_an_engine_url_that_refuses_is_reported():
         pytest.raises(SealgateError, match="status 401"),
     ):
         run.ready()
+
+
+def test_the_engine_cannot_have_the_files_of_others_removed(as_root, fake_config):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as ours:
+        with Run(fake_config({"crash": f"open('claim.{Path(ours.name).name}', 'x')"})) as run:
+            run.ready()
+        assert Path(ours.name).exists()
+
+
+def test_the_engine_ends_when_server_and_warden_are_both_killed(fake_config, tmp_path):
+    config = fake_config()
+    with hosted(config, tmp_path) as host:
+        [seen] = starts(config.python)
+        host.send_signal(signal.SIGSTOP)
+        psutil.Process(seen["pid"]).parent().kill()
+        eventually(lambda: not alive(seen["pid"]))
+    os.kill(seen["worker_pid"], signal.SIGKILL)
+    warden.remove_files(Path(seen["model_path"]).parent)

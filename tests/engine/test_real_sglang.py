@@ -1,6 +1,7 @@
 import json
 import os
 import pwd
+import re
 import subprocess
 from pathlib import Path
 
@@ -125,13 +126,12 @@ def test_it_serves_from_memory_as_another_user_on_loopback_and_leaves_nothing(as
         weights = httpx2.post(f"{url}/get_weights_by_name", json={}, headers=headers, trust_env=False)
         assert weights.status_code == 403
 
-        files = {Path(engine[0].cwd()).parent} | {
-            Path(each.path)
-            for process in engine
-            for each in [*process.memory_maps(), *process.open_files()]
-            if each.path.startswith("/dev/shm/")
-        }
+        # By inode, since a semaphore is mapped under a name that it no longer has.
+        maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in engine]
+        inodes = {int(inode) for inode in re.findall(r"(\d+) +/dev/shm/", "".join(maps))}
+        files = [Path(each.path) for each in os.scandir("/dev/shm") if each.inode() in inodes]
         assert any(path.name.startswith("sglang_loads_") for path in files)
+        files.append(Path(engine[0].cwd()).parent)
         host.stdin.close()
         assert host.wait() == 0
         assert not any(map(alive, host.below))

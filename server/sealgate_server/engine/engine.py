@@ -104,8 +104,10 @@ class Engine:
 
     async def self_test(self) -> None:
         """Prove that it generates and keeps caches apart, and read back which adaptations are in force."""
-        if (process := self._process) is None:
+        if self._config.url is not None:
             return
+        if (process := self._process) is None:
+            raise SealgateError("the engine has not been started")
         probing = asyncio.create_task(self._probe(process))
         try:
             await asyncio.wait([probing, process.ended], return_when=asyncio.FIRST_COMPLETED)

@@ -4,6 +4,7 @@ Usage: launcher.py LISTENER_DESCRIPTOR SGLANG_ARGUMENT... with the API key on st
 """
 
 import argparse
+import multiprocessing
 import os
 import re
 import socket
@@ -27,14 +28,19 @@ def version_problem(version: str) -> str | None:
     return f"SGLang {version} is older than {minimum}, and lets its ordinary API key read the weights"
 
 
+def _claim_in_shm(*patterns: str) -> None:
+    """Some files go straight into /dev/shm and survive a kill. This tells the warden which to remove."""
+    for pattern in patterns:
+        (Path.home() / f"claim.{pattern}").touch()
+
+
 def run_scheduler(server_args: Any, port_args: Any, *rest: Any, **options: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     # Over TCP, torch's rendezvous listens on every address. Each data-parallel replica needs its own file.
     store = Path.home() / f"rendezvous-{port_args.nccl_port}"
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
-    # SGLang leaves files with this prefix in /dev/shm itself. This tells the warden which are ours.
-    (Path.home() / f"sglang_loads_{port_args.instance_id}").touch()
+    _claim_in_shm(f"sglang_loads_{port_args.instance_id}*", f"sgl_shm_*_{os.getpid()}_*")
     run_scheduler_process(server_args, port_args, *rest, **options)
 
 
@@ -44,6 +50,9 @@ def main() -> None:
     api_key = sys.stdin.readline().strip()
     if problem := version_problem(metadata.version("sglang")):
         sys.exit(problem)
+    run = Path.home().parent.name
+    multiprocessing.current_process()._config["semprefix"] = f"/{run}"  # type: ignore[attr-defined]
+    _claim_in_shm(f"sem.{run}-*", f"sgl_shm_*_{os.getpid()}_*")
 
     from sglang.srt.entrypoints import http_server
     from sglang.srt.server_args import ServerArgs, prepare_server_args

@@ -11,13 +11,13 @@ _QUOTED_LINES = 5
 _MAX_LINE_BYTES = 4096
 _COPY_WORKER = "using async D2H copy worker"
 _BUILT_IN_ERRORS = {name for name in vars(builtins) if name.endswith("Error")}
-_UNKNOWN_CAUSE = "Run SGLang with the plain model and these settings, on a machine that you trust."
+_UNKNOWN_CAUSE = "Run SGLang with the plain model and these settings, on a trusted machine."
 # A pattern in the output, what it means, and the remedy.
 _CAUSES = [
     (
         r"out of memory|Not enough memory|leave no GPU memory",
         "it ran out of memory",
-        "Change engine.memory_fraction, lower the context length or graph sizes, or use more GPUs.",
+        "Change engine.memory_fraction, lower the context length or graph sizes, or add GPUs.",
     ),
     (
         r"greater than the derived context_length",
@@ -25,7 +25,7 @@ _CAUSES = [
         "Lower or remove engine.context_length.",
     ),
     (
-        r"Model architectures .* are not supported|has no SGlang implementation|not recognize this arch",
+        r"architectures .* are not supported|has no SGlang implementation|not recognize this arch",
         "this SGLang does not know the model's architecture",
         "Use a newer SGLang.",
     ),

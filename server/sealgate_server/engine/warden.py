@@ -17,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -126,10 +127,13 @@ def _kill_descendants() -> None:
 
 
 def remove_files(folder: Path) -> None:
-    for note in (folder / HOME).glob("sglang_loads_" + "[0-9a-f]" * 12):
-        for stray in MEMORY_FOLDER.glob(f"{note.name}*"):
+    """The engine's folder, and the files beside it that the launcher claimed, if they are its user's."""
+    patterns = [claim.name.removeprefix("claim.") for claim in (folder / HOME).glob("claim.*")]
+    for path in MEMORY_FOLDER.iterdir():
+        if any(fnmatchcase(path.name, pattern) for pattern in patterns):
             with contextlib.suppress(OSError):
-                stray.unlink()
+                if path.lstat().st_uid == (folder / HOME).stat().st_uid:
+                    path.unlink()
     shutil.rmtree(folder, ignore_errors=True)
 
 
