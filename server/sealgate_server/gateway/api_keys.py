@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 
 import tomlkit
 from pydantic import AfterValidator, Field, model_validator
+from tomlkit.items import InlineTable
 
 from sealgate.documents.files import make_folder, read_text, write_file
 from sealgate.documents.model import NAME_PATTERN, Document, Name
@@ -88,14 +89,13 @@ def add_key(path: Path, tenant: str) -> str:
 
 def _with_hash(text: str, tenant: str, hashed: str) -> str:
     document: Any = tomlkit.parse(text)
-    if "tenants" not in document:
-        document["tenants"] = tomlkit.table(is_super_table=True)
-    if tenant not in document["tenants"]:
-        document["tenants"][tenant] = {}
-    entry = document["tenants"][tenant]
-    if "keys" not in entry:
-        entry["keys"] = tomlkit.array().multiline(True)
-    document["tenants"][tenant]["keys"].append(hashed)
+    tenants = document.get("tenants", {})
+    if tenant not in tenants and not isinstance(tenants, InlineTable):
+        # As text, because tomlkit misplaces a new table among dotted keys.
+        header = f"[tenants.{tomlkit.key(tenant).as_string()}]"
+        return f'{text.rstrip()}\n\n{header}\nkeys = [\n    "{hashed}",\n]\n'
+    entry = tenants.setdefault(tenant, {})
+    entry.setdefault("keys", tomlkit.array().multiline(True)).append(hashed)
     return tomlkit.dumps(document)
 
 

@@ -71,7 +71,8 @@ class Preparer:
             # The hash has a fixed length, so no two pairs give the same message.
             message = (key_hash + (fields.get("cache_salt") or "")).encode()
             fields["cache_salt"] = hmac.digest(self._salt_secret, message, "sha256").hex()
-        body = route.schema.serializer.to_json(fields, exclude_none=True)
+        # A serializer warning would quote the value.
+        body = route.schema.serializer.to_json(fields, exclude_none=True, warnings=False)
         if _OUTSIDE_REFERENCE.search(body):
             raise ApiError(400, "invalid_value", "A schema's `$ref` must start with `#`: nothing is fetched.")
         prompt = fields.get("prompt")

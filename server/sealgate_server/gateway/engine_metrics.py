@@ -13,6 +13,7 @@ _SAFE_LABELS = (
     *("model_name", "engine_type", "tp_rank", "pp_rank", "dp_rank", "moe_ep_rank", "le", "gt"),
     *("is_streaming", "mode", "phase", "stage", "category", "cache_source", "cache_type", "forward_mode"),
     *("forward_overlap", "num_prefill_ranks", "rank_state", "pool", "backend", "modality", "layer"),
+    "window",
 )
 _LABEL = rf'(?:{"|".join(_SAFE_LABELS)})="[\w./@+:-]*"'
 _SAFE_LINE = re.compile(

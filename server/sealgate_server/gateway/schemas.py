@@ -277,3 +277,4 @@ class ResponsesRequest(Generation, total=False):
     reasoning: ReasoningOptions | None
     chat_template_kwargs: TemplateOptions | None
     store: Literal[False] | None
+    prompt: None  # a stored template

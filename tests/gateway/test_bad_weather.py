@@ -1,0 +1,213 @@
+"""Callers that leave or stall, engines that fail, and stopping."""
+
+import json
+import socket
+import threading
+import time
+
+import openai
+import pytest
+
+from sealgate.errors import InputError, SealgateError
+from sealgate_server.gateway import Gateway, bodies, relay
+from sealgate_server.status import Upstream
+from tests.support.gateway import (
+    CHAT,
+    HELLO,
+    MARKER,
+    MODEL,
+    background_loop,
+    eventually,
+    free_ports,
+    read_until_closed,
+)
+from tests.support.paced_engine import text_of
+
+STREAM = HELLO | {"stream": True}
+LARGE = {"model": MODEL, "messages": [{"role": "user", "content": "x" * 400_000}]}
+
+
+def left_behind_nothing(gateway):
+    eventually(lambda: gateway.metric("sealgate_requests_total", status="499") == 1)
+    return gateway.metric("sealgate_active_requests") == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "pace", "tokens"),
+    [(HELLO, "first_token_seconds", 0), (STREAM, "first_token_seconds", 0), (STREAM, "token_seconds", 1)],
+    ids=["not streamed", "before the first token", "between tokens"],
+)
+def test_a_caller_that_leaves_frees_the_engine(gateway, engine, body, pace, tokens):
+    setattr(engine, pace, 600)
+    with gateway.send(body):
+        eventually(lambda: engine.active == 1 and engine.sent_tokens == tokens)
+    eventually(lambda: engine.aborted == 1)
+    assert left_behind_nothing(gateway)
+
+
+def test_a_caller_that_leaves_while_sending_never_reaches_the_engine(gateway, engine):
+    connection = gateway.send(HELLO, leave_out=1)
+    connection.shutdown(socket.SHUT_WR)
+    read_until_closed(connection)
+    connection.close()
+    assert left_behind_nothing(gateway)
+    assert not engine.requests
+
+
+def test_a_slow_reader_holds_back_its_own_stream_only(gateway, engine):
+    def stalled():
+        before = engine.sent_tokens
+        time.sleep(0.3)
+        return engine.sent_tokens == before > 0
+
+    with gateway.send(STREAM | {"max_tokens": 1_000_000}):
+        eventually(stalled, 60)
+        assert engine.sent_tokens < 200_000  # what the sockets' buffers hold
+        assert gateway.post(STREAM, tenant="bob").text.endswith("data: [DONE]\n\n")
+    eventually(lambda: engine.aborted == 1)
+    assert left_behind_nothing(gateway)
+
+
+def test_streams_go_on_while_a_large_body_is_worked_on(gateway, monkeypatch):
+    working, finish, check_shape = threading.Event(), threading.Event(), bodies.check_shape
+
+    def slow_when_large(raw):
+        if len(raw) > 100_000:
+            working.set()
+            finish.wait(60)
+        check_shape(raw)
+
+    monkeypatch.setattr(bodies, "check_shape", slow_when_large)
+    with gateway.send(LARGE) as large:
+        assert working.wait(10)
+        assert gateway.post(STREAM, tenant="bob").is_success
+        finish.set()
+        assert read_until_closed(large).startswith(b"HTTP/1.1 200")
+
+
+def test_large_bodies_share_a_memory_budget(gateway, engine, monkeypatch):
+    monkeypatch.setattr(relay, "MAX_HELD_BYTES", 500_000)
+    engine.token_seconds = 600
+    with gateway.send(LARGE | {"stream": True}):
+        eventually(lambda: engine.sent_tokens == 1)
+        assert gateway.post(LARGE).json()["error"]["code"] == "overloaded"
+        assert gateway.post(HELLO | {"max_tokens": 1}).is_success
+    eventually(lambda: gateway.post(LARGE | {"max_tokens": 1}).is_success)
+
+
+@pytest.mark.parametrize("fault", ["crash", "cut", "error"])
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_stream_that_breaks_raises_in_the_client(gateway, engine, fault, api):
+    engine.fault, engine.token_seconds = fault, 0.02
+    client, text = gateway.openai(), ""
+    with pytest.raises(openai.APIError) as caught:
+        if api == "chat":
+            for chunk in client.chat.completions.create(**STREAM):
+                text += chunk.choices[0].delta.content
+        else:
+            for event in client.responses.create(model=MODEL, input=MARKER, stream=True):
+                text += getattr(event, "delta", "")
+    assert text == text_of(2)
+    assert caught.value.body["code"] == "engine_error"
+    assert MARKER not in repr(caught.value.body)
+    assert gateway.metric("sealgate_requests_total", status="502") == 1
+
+
+def test_a_broken_stream_has_no_done(gateway, engine):
+    engine.fault = "error"
+    assert "[DONE]" not in gateway.post(STREAM).text
+
+
+def test_an_engine_that_crashes_or_is_gone_is_502(gateway, engine):
+    engine.fault = "crash"
+    assert gateway.post().status_code == 502
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        gateway.status.upstream = Upstream(f"http://127.0.0.1:{not_listening.getsockname()[1]}", None)
+        assert gateway.post(STREAM).status_code == 502
+        assert gateway.metric("sealgate_engine_metrics_up") == 0
+
+
+@pytest.mark.parametrize(
+    ("theirs", "text", "status", "code"),
+    [
+        (400, "", 400, "rejected_by_engine"),
+        (422, "", 400, "rejected_by_engine"),
+        (
+            400,
+            "This model's maximum context length is 8192 tokens on this server.",
+            400,
+            "context_length_exceeded",
+        ),
+        (400, "This model does not appear to be an embedding model by default.", 400, "not_supported"),
+        (404, "", 404, "not_supported"),
+        (503, "", 503, "overloaded"),
+        (401, "", 502, "engine_error"),
+        (307, "", 502, "engine_error"),
+        (500, "x" * 200_000, 502, "engine_error"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_engines_errors_are_put_in_our_words(gateway, engine, theirs, text, status, code):
+    engine.reply = theirs, json.dumps({"object": "error", "message": f"{MARKER} {text}"}).encode()
+    response = gateway.post()
+    assert (response.status_code, response.json()["error"]["code"]) == (status, code)
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
+    assert MARKER not in response.text
+    assert ("8192" in response.text) == ("8192" in text)
+
+
+def test_a_failed_response_does_not_pass_as_a_success(gateway, engine):
+    engine.reply = 200, json.dumps({"status": "failed", "error": {"message": MARKER}}).encode()
+    response = gateway.post({"model": MODEL, "input": "x"}, "/v1/responses")
+    assert response.status_code == 502
+    assert MARKER not in response.text
+
+
+def test_a_bug_is_a_500_that_quotes_nothing(gateway, monkeypatch, caplog):
+    def broken(raw):
+        raise ValueError(raw)
+
+    monkeypatch.setattr(bodies, "check_shape", broken)
+    response = gateway.post()
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
+    (record,) = [record for record in caplog.records if record.levelname == "ERROR"]
+    assert record.fields["request_id"] == response.headers["x-request-id"]
+    assert MARKER not in repr(vars(record)) + response.text
+    caplog.clear()
+
+
+def test_stopping_lets_open_streams_finish(gateway, engine):
+    engine.token_seconds = 0.15
+    with gateway.send(STREAM) as connection:
+        eventually(lambda: engine.active == 1)
+        stopped = gateway.begin_stop()
+        eventually(lambda: gateway.operations("/readyz").status_code == 503)
+        with pytest.raises(ConnectionRefusedError):
+            gateway.send(HELLO)
+        assert b"data: [DONE]" in read_until_closed(connection)
+    stopped.result(10)
+
+
+def test_requests_that_outlast_the_drain_time_get_an_error(start_gateway, engine):
+    gateway = start_gateway(drain_timeout=1)
+    engine.token_seconds = 600
+    with gateway.send(STREAM) as streamed, gateway.send(HELLO) as whole:
+        eventually(lambda: engine.active == 2)
+        gateway.begin_stop().result(10)
+        assert b'"code":"not_ready"' in read_until_closed(streamed)
+        assert read_until_closed(whole).startswith(b"HTTP/1.1 503")
+    eventually(lambda: engine.aborted == 2)
+
+
+def test_a_start_that_fails_says_why_and_leaves_no_port_open(gateway, tmp_path):
+    (metrics_port,) = free_ports(1)
+    config = gateway.config.model_copy(update={"metrics_port": metrics_port})
+    no_keys = config.model_copy(update={"api_keys": tmp_path / "absent.toml"})
+    with background_loop() as submit:
+        with pytest.raises(SealgateError, match=f"port {gateway.port}"):
+            submit(Gateway(config, gateway.status, None).start()).result()
+        with pytest.raises(InputError, match=r"absent\.toml"):
+            submit(Gateway(no_keys, gateway.status, None).start()).result()
+        socket.create_server(("127.0.0.1", metrics_port)).close()
+    assert gateway.post(path=CHAT).is_success
