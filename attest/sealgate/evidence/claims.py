@@ -47,6 +47,7 @@ class TdxClaims(Document):
     tcb_shortfall: tuple[str, ...] = ()  # then, the components that are too old
     advisory_ids: tuple[str, ...] = ()
     tcb_evaluation_data_number: int | None = None
+    qe_evaluation_data_number: int | None = None
     replayed_rtmrs: tuple[int, ...] = ()  # those that an event log accounted for
 
 

@@ -177,7 +177,7 @@ def _tdx_rule_for(cpu: TdxClaims, workload: Workload) -> TdxRule:
     return TdxRule(
         **pins,
         tcb_statuses=tuple(statuses),
-        min_tcb_evaluation_data_number=cpu.tcb_evaluation_data_number or 0,
+        min_tcb_evaluation_data_number=_oldest_evaluation(cpu),
     )
 
 
@@ -200,14 +200,18 @@ def _tdx_failures(rule: TdxRule, cpu: TdxClaims) -> Iterator[Failure]:
     elif cpu.tcb_status not in rule.tcb_statuses:
         advisories = f" ({', '.join(cpu.advisory_ids)})" if cpu.advisory_ids else ""
         yield checks.CPU_TCB_OUTDATED.failure(" or ".join(rule.tcb_statuses), cpu.tcb_status + advisories)
-    if (cpu.tcb_evaluation_data_number or 0) < rule.min_tcb_evaluation_data_number:
+    if (evaluation := _oldest_evaluation(cpu)) < rule.min_tcb_evaluation_data_number:
         yield checks.TDX_EVALUATION_NUMBER.failure(
-            f"at least {rule.min_tcb_evaluation_data_number}", cpu.tcb_evaluation_data_number
+            f"at least {rule.min_tcb_evaluation_data_number}", evaluation
         )
     if cpu.unsafe_attributes:
         yield checks.TDX_ATTRIBUTES.failure("none of these", ", ".join(cpu.unsafe_attributes))
     if cpu.service_td:
         yield checks.TDX_SERVICE_TD.failure("MRSERVICETD zero", "not zero")
+
+
+def _oldest_evaluation(cpu: TdxClaims) -> int:
+    return min(cpu.tcb_evaluation_data_number or 0, cpu.qe_evaluation_data_number or 0)
 
 
 def _snp_failures(rule: SnpRule, cpu: SnpClaims) -> Iterator[Failure]:

@@ -50,6 +50,7 @@ class _Collateral:
     root: x509.Certificate
     crls: tuple[x509.CertificateRevocationList, x509.CertificateRevocationList]  # the root's, the PCK CA's
     tcb_info: TcbInfo
+    qe_identity: IntelDocument
     for_dcap: TdxCollateral
 
 
@@ -72,10 +73,11 @@ def verify_tdx(
         standing = _standing_if_genuine(str(error).removeprefix("Verification failed: "), quote, checked, at)
     else:
         tcb = json.loads(verified.to_json())["tcb"]
-        standing = Standing(tcb["status"], tuple(tcb["advisory_ids"]), (), tcb["eval_data_number"])
+        standing = Standing(tcb["status"], tuple(tcb["advisory_ids"]))
     return _claims(
         quote,
         standing,
+        (checked.tcb_info, checked.qe_identity),
         simulated=certificates.fingerprint(checked.root) not in VENDOR_ROOTS.intel,
         replayed_rtmrs=_replay(evidence.event_log, quote) if evidence.event_log else (),
     )
@@ -84,8 +86,9 @@ def verify_tdx(
 def unverified_claims(evidence: CpuEvidence, collateral: TdxCollateral | None) -> TdxClaims:
     """What a quote says of itself, to show beside a refusal."""
     quote = parse_quote(evidence.report)
-    standing = look_up(quote, _documents(collateral)[0]) if collateral else Standing()
-    return _claims(quote, standing, simulated=False, replayed_rtmrs=())
+    documents = _documents(collateral) if collateral else None
+    standing = look_up(quote, documents[0]) if documents else Standing()
+    return _claims(quote, standing, documents, simulated=False, replayed_rtmrs=())
 
 
 def _check_collateral(collateral: TdxCollateral, roots: Roots, at: int) -> _Collateral:
@@ -106,7 +109,7 @@ def _check_collateral(collateral: TdxCollateral, roots: Roots, at: int) -> _Coll
 
     # dcap-qvl gets the certificates that were checked here, and not text that it might read differently.
     chains = {"tcb_info_issuer_chain": _pem(tcb_chain), "qe_identity_issuer_chain": _pem(qe_chain)}
-    return _Collateral(tcb_chain[-1], crls, tcb_info, collateral.model_copy(update=chains))
+    return _Collateral(tcb_chain[-1], crls, tcb_info, qe_identity, collateral.model_copy(update=chains))
 
 
 def _signing_chain(pem: str, roots: Roots) -> list[x509.Certificate]:
@@ -196,7 +199,12 @@ def _unsafe_attributes(quote: TdxQuote) -> tuple[str, ...]:
 
 
 def _claims(
-    quote: TdxQuote, standing: Standing, *, simulated: bool, replayed_rtmrs: tuple[int, ...]
+    quote: TdxQuote,
+    standing: Standing,
+    documents: tuple[TcbInfo, IntelDocument] | None,
+    *,
+    simulated: bool,
+    replayed_rtmrs: tuple[int, ...],
 ) -> TdxClaims:
     return TdxClaims(
         simulated=simulated,
@@ -220,6 +228,7 @@ def _claims(
         tcb_status=standing.status,
         tcb_shortfall=standing.shortfall,
         advisory_ids=standing.advisory_ids,
-        tcb_evaluation_data_number=standing.evaluation_data_number,
+        tcb_evaluation_data_number=documents[0].evaluation_data_number if documents else None,
+        qe_evaluation_data_number=documents[1].evaluation_data_number if documents else None,
         replayed_rtmrs=replayed_rtmrs,
     )

@@ -57,13 +57,11 @@ class Standing:
     status: TcbStatus | None = None
     advisory_ids: tuple[str, ...] = ()
     shortfall: tuple[str, ...] = ()
-    evaluation_data_number: int | None = None
 
 
 def look_up(quote: TdxQuote, info: TcbInfo) -> Standing:
-    number = info.evaluation_data_number
     if info.fmspc != quote.fmspc:
-        return Standing(evaluation_data_number=number)
+        return Standing()
     matched = [next((level for level in info.levels if not any(_too_old(quote, level.tcb))), None)]
     shortfall = [] if matched[0] else list(_too_old(quote, info.levels[-1].tcb))
 
@@ -76,12 +74,12 @@ def look_up(quote: TdxQuote, info: TcbInfo) -> Standing:
             wanted = f"needs {listed[-1].tcb.isvsvn}" if listed else "which Intel does not list"
             shortfall.append(f"TDX module {name} is {version}, {wanted}")
     if shortfall:
-        return Standing(shortfall=tuple(shortfall), evaluation_data_number=number)
+        return Standing(shortfall=tuple(shortfall))
 
     levels = [level for level in matched if level]
     status = max((level.status for level in levels), key=get_args(TcbStatus).index)
     advisories = sorted({advisory for level in levels for advisory in level.advisory_ids})
-    return Standing(status, tuple(advisories), evaluation_data_number=number)
+    return Standing(status, tuple(advisories))
 
 
 def _too_old(quote: TdxQuote, wanted: _Versions) -> Iterator[str]:

@@ -27,12 +27,12 @@ from sealgate.evidence.types import (
     Tee,
 )
 from sealgate.protocol.bundle import Bundle, read_bundle
-from sealgate.verify import certificates, checks
+from sealgate.verify import certificates, checks, nras_tokens
 
 MAX_FILES = 32
 
 # The roles that a file can have, as messages name them.
-_BUNDLE = "Sealgate bundle"
+_BUNDLE, _OTHER_CERTIFICATE = "Sealgate bundle", "certificate"
 _QUOTE, _COLLATERAL, _EVENT_LOG = "TDX quote", "TDX collateral", "event log"
 _REPORT, _LEAF, _ASK, _ARK, _CRL = "SEV-SNP report", "VCEK or VLEK", "ASK or ASVK", "ARK", "revocation list"
 _REQUEST, _RESPONSE, _JWKS = "NRAS request", "NRAS response", "JWKS"
@@ -74,13 +74,17 @@ class LooseEvidence:
 def read_files(paths: list[Path]) -> Bundle | LooseEvidence:
     parts: dict[str, Any] = {}
     sources: dict[str, str] = {}
+    other_certificates: dict[object, str] = {}
     for path in _files(paths):
         source = printable(path)
         for role, part in _recognise(read_bytes(path, MAX_TEXT_BYTES), source):
-            if parts.setdefault(role, part) != part:
+            if role == _OTHER_CERTIFICATE:
+                other_certificates[part] = source
+            elif parts.setdefault(role, part) != part:
                 raise _too_many(f"{sources[role]} and {source} each hold a different {role}")
             sources[role] = source
 
+    _require_in_jwks(other_certificates, parts.get(_JWKS))
     if _BUNDLE in parts:
         if len(parts) > 1:
             raise _too_many(f"{sources[_BUNDLE]} is a whole bundle, and takes no other files")
@@ -99,6 +103,17 @@ def read_files(paths: list[Path]) -> Bundle | LooseEvidence:
         response=parts.get(_RESPONSE),
         jwks=parts.get(_JWKS),
     )
+
+
+def _require_in_jwks(sources: dict[object, str], jwks: str | None) -> None:
+    """A copy of a certificate in the JWKS is checked there. Any other would be ignored."""
+    keys = nras_tokens.parse_keys(jwks).values() if jwks and sources else ()
+    for der, source in sources.items():
+        if not any(der in key.x5c for key in keys):
+            raise InputError(
+                f"{source} holds a certificate that is neither AMD's nor in the JWKS",
+                next_step="Leave it out. Other chains come inside the evidence, and roots are pinned.",
+            )
 
 
 def _too_many(message: str) -> InputError:
@@ -189,10 +204,7 @@ def _der_role(der: bytes, source: str) -> str:
         return _LEAF
     if name.startswith(("SEV-", "ARK-")):
         return _ASK if name.startswith("SEV-") else _ARK
-    raise InputError(
-        f"{source} holds the certificate `{printable(name)}`, which is not one of AMD's",
-        next_step="Leave it out. Other chains come inside the evidence, and roots are pinned.",
-    )
+    return _OTHER_CERTIFICATE
 
 
 def _recognise_json(text: str, source: str) -> tuple[str, object]:

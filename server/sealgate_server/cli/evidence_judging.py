@@ -94,6 +94,8 @@ class _LooseJudge:
         has_gpus = bool(given.request or given.response)
         if not (given.cpu or has_gpus) and (policy or self._nonce):
             raise InputError("--policy and --nonce need evidence, and only a JWKS was given")
+        if has_gpus and self._nonce and len(self._nonce) != 32:
+            raise InputError(f"--nonce must be 32 bytes for GPUs, not {len(self._nonce)}")
         cpu = self._cpu(given.cpu) if given.cpu else None
         gpus = self._gpus() if has_gpus else None
         if given.jwks and not given.response:

@@ -1,0 +1,260 @@
+import json
+from contextlib import suppress
+from datetime import timedelta
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sealgate.errors import Refusal
+from sealgate.evidence.roots import VENDOR_ROOTS
+from sealgate.simulate import gpu, nras
+from sealgate.simulate.pki import LIFETIME, current_time, issue
+from sealgate.verify.nras import verify_nras
+from tests.support.attesting import NONCE
+from tests.support.minted import damaged, jwks_of, now, nras_answer, refused_with, simulation
+
+SIM = simulation()
+KEY = nras.mint_token_key(SIM)
+DEVICES = [
+    gpu.mint_evidence(gpu.mint_device(SIM, "hopper", index), NONCE, arch="hopper") for index in range(2)
+]
+HOUR = timedelta(hours=1)
+CHAIN = "x-nvidia-gpu-attestation-report-cert-chain"
+
+
+def good(index=0, version="3.0"):
+    return nras.device_claims(DEVICES[index], "hopper", version)
+
+
+def answer(*claims, key=KEY, **options):
+    return nras_answer(NONCE, claims or [good(0), good(1)], key=key, **options)
+
+
+def verify(given=None, *, roots=SIM.roots, nonce=NONCE, **changes):
+    return verify_nras((given or answer()).model_copy(update=changes), roots=roots, at=now(), nonce=nonce)
+
+
+def with_devices(change):
+    overall, devices = json.loads(answer().response)
+    return json.dumps([overall, change(devices)])
+
+
+@pytest.mark.parametrize("version", ["2.0", "3.0"])
+def test_a_sound_answer_may_have_new_claims_and_an_upper_case_nonce(version):
+    extra = {"x-nvidia-something-new": 1, "eat_nonce": NONCE.hex().upper()}
+    claims = verify(answer(good(0, version) | extra, good(1, version), version=version))
+    assert [device.ueid for device in claims.devices] == [good(0)["ueid"], good(1)["ueid"]]
+    assert (claims.arch, claims.simulated) == ("hopper", True)
+
+
+def test_devices_are_ordered_by_name():
+    assert verify(response=with_devices(lambda devices: dict(reversed(devices.items())))) == verify()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"response": "<html>"},
+        {"response": '[["JWT", "a.b.c"], {}]'},
+        {"response": "[" * 100_000},
+        {"response": answer(overall_changes={"exp": "soon"}).response},
+        {"response": answer(*[good()] * 17).response},
+        {"jwks": "{}"},
+        {"jwks": jwks_of(KEY.jwk | {"x": "AAAA"})},
+    ],
+)
+def test_a_malformed_answer(changes):
+    with refused_with("nras.malformed"):
+        verify(**changes)
+
+
+@pytest.mark.parametrize(("algorithm", "secret"), [("none", None), ("HS384", "s" * 48)])
+def test_only_es384_is_taken(algorithm, secret):
+    claims = jwt.decode(json.loads(answer().response)[0][1], options={"verify_signature": False})
+    token = jwt.encode(claims, secret, algorithm, headers={"kid": KEY.kid})
+    with refused_with("nras.signature"):
+        verify(response=json.dumps([["JWT", token], {}]))
+
+
+def test_a_signature_by_another_key():
+    impostor = nras.TokenKey(KEY.kid, nras.mint_token_key(SIM).signer)
+    with refused_with("nras.signature"):
+        verify(answer(key=impostor), jwks=jwks_of(KEY.jwk))
+
+
+def test_an_unknown_key_is_never_merely_not_allowed():
+    with refused_with("nras.unknown-key"):
+        verify(answer(good() | {"dbgstat": "enabled"}), jwks=jwks_of())
+
+
+def test_a_key_under_another_root():
+    with refused_with("nras.signer"):
+        verify(roots=VENDOR_ROOTS)
+
+
+@pytest.mark.parametrize(
+    "x5c",
+    [
+        pytest.param([], id="none"),
+        pytest.param(["AAAA"], id="junk"),
+        pytest.param(nras.mint_token_key(SIM).jwk["x5c"], id="of another key"),
+        pytest.param(KEY.jwk["x5c"][:1], id="no intermediate"),
+    ],
+)
+def test_a_key_without_its_own_chain(x5c):
+    with refused_with("nras.signer"):
+        verify(jwks=jwks_of(KEY.jwk | {"x5c": x5c}))
+
+
+def test_a_key_that_the_intermediate_did_not_certify():
+    key = nras.mint_token_key(simulation("other"))
+    with refused_with("nras.signer"):
+        verify(answer(key=key), jwks=jwks_of(key.jwk | {"x5c": [key.jwk["x5c"][0], KEY.jwk["x5c"][1]]}))
+
+
+def test_a_signing_key_cannot_certify_another():
+    key = nras.TokenKey("child", issue("Child", ec.generate_private_key(ec.SECP384R1()), KEY.signer))
+    with refused_with("nras.signer"):
+        verify(answer(key=key))
+
+
+def test_a_key_that_had_expired_when_it_signed():
+    key = nras.mint_token_key(SIM, valid=(LIFETIME[0], current_time() - HOUR))
+    with refused_with("nras.validity"):
+        verify(answer(key=key))
+
+
+@pytest.mark.parametrize("hours", [-1, 24])
+def test_an_answer_out_of_its_time(hours):
+    with refused_with("nras.validity"):
+        verify(answer(issued=current_time() + hours * HOUR))
+
+
+@pytest.mark.parametrize("claims", [{"exp": 1}, {"nbf": 10**30}, {"iat": now() - 7200}])
+def test_each_device_token_has_its_own_time_and_lasts_an_hour_at_most(claims):
+    with refused_with("nras.validity"):
+        verify(answer(good() | claims))
+
+
+def test_a_slightly_slow_clock_does_no_harm():
+    assert verify(answer(issued=current_time() + HOUR / 60)) == verify()
+
+
+@pytest.mark.parametrize(
+    ("check", "change"),
+    [
+        ("nras.issuer", {"iss": "https://nras.attestation-stg.nvidia.com"}),
+        ("nras.nonce", {"eat_nonce": "00" * 32}),
+        ("nras.nonce", {"eat_nonce": None}),
+    ],
+)
+def test_issuer_and_nonce_count_in_every_token(check, change):
+    with refused_with(check):
+        verify(answer(overall_changes=change))
+    with refused_with(check):
+        verify(answer(good(0), good(1) | change))
+
+
+@pytest.mark.parametrize("result", [False, None, 1, "true"])
+def test_the_overall_result_must_be_true(result):
+    with refused_with("nras.result"):
+        verify(answer(overall_changes={"x-nvidia-overall-att-result": result}))
+
+
+def test_an_unknown_claims_version():
+    with refused_with("nras.claims-version"):
+        verify(answer(version="9.0"))
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        pytest.param(with_devices(lambda devices: {}), id="no tokens"),
+        pytest.param(with_devices(lambda devices: {"GPU-0": devices["GPU-0"]}), id="one too few"),
+        pytest.param(nras.mint_response(KEY, NONCE, []), id="no devices"),
+    ],
+)
+def test_every_device_needs_its_token(response):
+    with refused_with("nras.devices"):
+        verify(response=response)
+
+
+def test_a_device_token_from_another_answer():
+    other = json.loads(answer().response)[1]["GPU-1"]
+    with refused_with("nras.digest"):
+        verify(response=with_devices(lambda devices: devices | {"GPU-1": other}))
+
+
+def test_one_gpu_twice():
+    with refused_with("gpu.duplicate"):
+        verify(answer(good(), good()))
+
+
+@pytest.mark.parametrize(
+    ("code", "check"), [(4010, "nras.result"), (5002, "nras.result"), (5009, "nras.no-verdict")]
+)
+def test_an_error_is_shown_with_its_code(code, check):
+    with refused_with(check) as caught:
+        verify(answer(good(), {"x-nvidia-error-details": {"code": code, "message": "WHY"}}))
+    assert f"{code} WHY" in str(caught.value)
+
+
+def test_a_measurement_mismatch_comes_first_although_other_claims_are_null():
+    with refused_with("nras.measurements", "nras.claim") as caught:
+        verify(answer(good() | {"measres": "fail", "secboot": None, "dbgstat": None}))
+    assert caught.value.failures[0].id == "nras.measurements"
+
+
+def test_a_gpu_that_can_be_debugged():
+    with refused_with("gpu.devtools"):
+        verify(answer(good() | {"dbgstat": "enabled"}))
+
+
+@pytest.mark.parametrize("version", ["2.0", "3.0"])
+def test_each_claim_of_a_sound_gpu_is_required_with_its_exact_type(version):
+    sound = good(version=version)
+    for name in sound.keys() - {"eat_nonce", "measres", "x-nvidia-attestation-warning"}:
+        for claims in ({key: value for key, value in sound.items() if key != name}, sound | {name: 1}):
+            with refused_with("nras.claim") as caught:
+                verify(answer(claims, version=version))
+            assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"x-nvidia-attestation-warning": "certificate on hold"},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-status": "expired"}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-status": "revoked"}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-revocation-reason": "certificateHold"}},
+    ],
+)
+def test_a_warning_or_a_bad_certificate(change):
+    with refused_with("nras.claim"):
+        verify(answer(good() | change))
+
+
+SOUND = answer(good())
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["code", "GPU-0"]), inner),
+)
+
+
+@pytest.mark.parametrize("field", ["response", "jwks"])
+@given(data=st.data())
+def test_a_damaged_answer_is_refused_or_says_the_same(field, data):
+    broken = data.draw(damaged(getattr(SOUND, field).encode())).decode("latin-1")
+    with suppress(Refusal):
+        assert verify(SOUND, **{field: broken}) == verify(SOUND)
+
+
+@given(
+    st.sampled_from(["submods", "x-nvidia-ver", "x-nvidia-error-details", "eat_nonce", CHAIN]), JSON_VALUES
+)
+def test_a_signed_claim_of_any_type_is_refused_or_says_the_same(name, value):
+    with suppress(Refusal):
+        assert verify(answer(good() | {name: value}, overall_changes={name: value})) == verify(SOUND)
