@@ -30,7 +30,7 @@ _CAUSES = [
         "Use a newer SGLang.",
     ),
     (
-        r"invalid device ordinal|No CUDA GPUs are available|Found no NVIDIA driver|system not yet initialized",
+        r"invalid device ordinal|No CUDA GPUs|no NVIDIA driver|system not yet initialized",
         "a GPU is missing or not ready",
         "Run nvidia-smi as the engine's user, and check engine.tensor_parallel and engine.data_parallel.",
     ),
