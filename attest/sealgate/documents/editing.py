@@ -13,7 +13,8 @@ from sealgate.documents.parsing import parse_toml
 
 
 @contextmanager
-def _folder_locked(folder: Path) -> Iterator[None]:
+def folder_locked(folder: Path) -> Iterator[None]:
+    """A file is replaced on each write, so the lock is on its folder."""
     import fcntl  # POSIX only, like the broker and the server that own these files
 
     descriptor = os.open(folder, os.O_RDONLY)
@@ -31,7 +32,7 @@ def table_text(array: str, table: Mapping[str, object]) -> str:
 def append_table(model: type[BaseModel], path: Path, array: str, table: Mapping[str, object]) -> None:
     """Add one `[[array]]` table. What is there stays as typed, and an invalid result is not written."""
     path = path.resolve()
-    with _folder_locked(path.parent):
+    with folder_locked(path.parent):
         text = read_text(path).rstrip("\n") + "\n\n" + table_text(array, table)
         parse_toml(model, text, path)
         write_file(path, text.encode(), secret=not path.stat().st_mode & 0o077)

@@ -1,6 +1,7 @@
 """TOML and JSON into documents, with errors that name the file, the key and the likely spelling."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,11 @@ from sealgate.errors import InputError, printable
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MAX_PROBLEMS_SHOWN = 5
+_PASTING_SLIPS = {
+    "(?m)^```": "The file has a Markdown fence (```); remove those lines.",
+    "[\u201c\u201d\u2018\u2019]": "The file has curly quotes; TOML needs straight ones.",
+    "[\u00a0\u200b\u202f\ufeff]": "The file has a non-breaking or invisible space; type that line again.",
+}
 
 
 def _beside_file(path: Path, info: ValidationInfo) -> Path:
@@ -32,8 +38,7 @@ def parse_toml(model: type[_Model], text: str, path: Path) -> _Model:
     try:
         return model.model_validate(tomllib.loads(text), context={"folder": path.parent})
     except tomllib.TOMLDecodeError as error:
-        curly = any(quote in text for quote in "\u201c\u201d\u2018\u2019")
-        hint = "The file has curly quotes; TOML needs straight ones." if curly else ""
+        hint = next((hint for signs, hint in _PASTING_SLIPS.items() if re.search(signs, text)), "")
         raise InputError(f"{path} is not valid TOML: {error}", next_step=hint) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
@@ -69,8 +74,8 @@ def describe(model: type[BaseModel], error: ValidationError) -> str:
 def _suggestion(model: type[BaseModel], location: Sequence[int | str]) -> str:
     tables = [model]
     for part in location[:-1]:
-        if isinstance(part, str):
-            fields = [table.model_fields[part] for table in tables if part in table.model_fields]
+        # A part that is no field is a list's index, or the name of an entry such as a tenant.
+        if fields := [table.model_fields[str(part)] for table in tables if part in table.model_fields]:
             tables = [inner for field in fields for inner in _tables_in(field.annotation)]
     known = [name for table in tables for name in table.model_fields]
     nearest = difflib.get_close_matches(str(location[-1])[:100].lower(), known, n=1)

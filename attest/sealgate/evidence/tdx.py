@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import dcap_qvl  # type: ignore[import-untyped]
+import dcap_qvl
 
 from sealgate.evidence import checks
 

@@ -3,6 +3,7 @@
 from sealgate.errors import Check, Kind
 
 _COMPARE = "Keep the files as they are, and compare them with a backup or the other side's copy."
+_CHECK_KEY = f"Check that the key is this broker's. {_COMPARE}"
 
 FORMAT = Check("log.format", Kind.NOT_GENUINE, "A line of the log is not a log record", _COMPARE)
 VERSION = Check(
@@ -13,10 +14,10 @@ SIGNATURE = Check(
     "log.signature",
     Kind.NOT_GENUINE,
     "A record was changed, or another key signed it",
-    f"Check that the key is this broker's. {_COMPARE}",
+    _CHECK_KEY,
 )
 CHECKPOINT = Check(
-    "log.checkpoint", Kind.NOT_GENUINE, "A checkpoint is malformed or signed by another key", _COMPARE
+    "log.checkpoint", Kind.NOT_GENUINE, "A checkpoint is malformed or signed by another key", _CHECK_KEY
 )
 CUT = Check("log.cut", Kind.NOT_GENUINE, "The log is shorter than a signed checkpoint of it", _COMPARE)
 FORK = Check("log.fork", Kind.NOT_GENUINE, "The log differs from a signed checkpoint of it", _COMPARE)

@@ -1,11 +1,13 @@
 """Reading a log while checking every signature."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sealgate.documents.files import read_bytes
+from sealgate.errors import NotGenuine
 from sealgate.log import checks
 from sealgate.log.lines import CHECKPOINT_FILE, MAX_LINE_BYTES, RECORDS_FILE, Line
 from sealgate.log.merkle import Tree
@@ -47,10 +49,10 @@ def stored_checkpoint(folder: Path, origin: str, key: VerifierKey) -> Checkpoint
     if not path.exists():
         return None
     note = read_bytes(path, MAX_LINE_BYTES).decode(errors="replace").replace("\r\n", "\n")
-    checkpoint = Checkpoint.open(note, key)
-    if checkpoint.origin != origin:
-        raise checks.CHECKPOINT.error(origin, f"{checkpoint.origin} in {path}")
-    return checkpoint
+    with suppress(NotGenuine):
+        if (checkpoint := Checkpoint.open(note, key)).origin == origin:
+            return checkpoint
+    raise checks.CHECKPOINT.error(f"a checkpoint of {origin} signed by {key}", f"something else in {path}")
 
 
 def check_contains(checkpoint: Checkpoint, size: int, root_there: bytes | None, folder: Path) -> None:

@@ -1,10 +1,17 @@
 """The policy file."""
 
-from datetime import UTC, date, datetime, time, timedelta
+from contextlib import suppress
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from sealgate.documents.model import Document, ModelDigest, Name, Seconds
 from sealgate.documents.parsing import load_toml
@@ -16,20 +23,24 @@ DEFAULT_LEASE_SECONDS = 24 * 3600
 DEFAULT_RENEWAL_SECONDS = 15 * 60
 
 
-def _end_of_day(value: object) -> object:
-    """A bare date includes that day, whether or not it is in quotes."""
-    if isinstance(value, str) and len(value.strip()) == len("2030-01-31"):
-        value = date.fromisoformat(value.strip())
-    if isinstance(value, date) and not isinstance(value, datetime):
-        return datetime.combine(value, time(), UTC) + timedelta(hours=23, minutes=59, seconds=59)
-    return value
+def _moment(value: object) -> datetime:
+    """A bare date includes that day, and a time without a zone is UTC."""
+    if isinstance(value, str):
+        text = value.strip()
+        with suppress(ValueError):
+            value = (date if len(text) <= len("2030-01-31") else datetime).fromisoformat(text)
+    if isinstance(value, datetime):
+        return value if value.tzinfo else value.replace(tzinfo=UTC)
+    if isinstance(value, date):
+        return datetime.combine(value, time(23, 59, 59), UTC)
+    raise ValueError("must be a date such as 2030-01-31, or a time such as 2030-01-31T12:00:00Z")
 
 
-_Moment = Annotated[
-    datetime,
-    BeforeValidator(_end_of_day),
-    AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=UTC)),
-]
+def _one_message(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise ValueError('must be a number of seconds, a duration such as "24h", or "boot"') from None
 
 
 class Rule(PlatformRule):
@@ -38,8 +49,8 @@ class Rule(PlatformRule):
     customer: Name | None = None
     model: ModelDigest
     unsafe: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
-    expires: _Moment | None = None
-    lease: Seconds | Literal["boot"] = DEFAULT_LEASE_SECONDS
+    expires: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    lease: Annotated[Seconds | Literal["boot"], WrapValidator(_one_message)] = DEFAULT_LEASE_SECONDS
     renew_every: Seconds | None = None
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 
-import dcap_qvl  # type: ignore[import-untyped]
+import dcap_qvl
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 from pydantic import ValidationError

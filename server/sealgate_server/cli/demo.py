@@ -11,18 +11,9 @@ import typer
 from sealgate.errors import InputError
 from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, note, own_command, print_json
 from sealgate_server.cli.progress import byte_progress
+from sealgate_server.config.faults import SimulatedFault
 
-_Fault = Literal[
-    "cpu-debug",
-    "tcb-outdated",
-    "wrong-measurement",
-    "gpu-cc-off",
-    "gpu-devtools",
-    "gpu-missing",
-    "replay",
-    "nras-down",
-    "tampered-weights",
-]
+_Fault = Literal[SimulatedFault, "tampered-weights"]
 _GPU_FAULTS = ("gpu-cc-off", "gpu-devtools", "gpu-missing", "nras-down")
 
 

@@ -1,5 +1,6 @@
 """The server's config file."""
 
+import re
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal
@@ -23,13 +24,20 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _is_host(name: str | None) -> bool:
+    try:
+        return bool(name and re.fullmatch(rb"[\w.:-]+", name.encode("idna")))
+    except UnicodeError:
+        return False
+
+
 def checked_broker_url(url: str) -> str:
     parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    if parts.scheme not in ("http", "https") or not _is_host(parts.hostname) or parts.port == 0:
         raise ValueError("must be a URL such as https://broker.example.com:8444")
     if parts.username is not None or parts.query or parts.fragment:
         raise ValueError("must have no user name, query or fragment")
-    if parts.scheme == "http" and not is_loopback(parts.hostname):
+    if parts.scheme == "http" and not is_loopback(parts.hostname or ""):
         raise ValueError("must be https, as requests carry the customer's token")
     return url.strip().rstrip("/")
 

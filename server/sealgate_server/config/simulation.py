@@ -1,20 +1,8 @@
 """The `[simulate]` table."""
 
-from typing import Literal
-
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
-
-SimulatedFault = Literal[
-    "cpu-debug",
-    "tcb-outdated",
-    "wrong-measurement",
-    "gpu-cc-off",
-    "gpu-devtools",
-    "gpu-missing",
-    "replay",
-    "nras-down",
-]
+from sealgate_server.config.faults import SimulatedFault
 
 
 class SimulationConfig(Document):

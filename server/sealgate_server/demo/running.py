@@ -10,8 +10,8 @@ from sealgate.documents.parsing import load_toml
 from sealgate.evidence.types import Tee
 from sealgate.sealed import Progress
 from sealgate_server.config.broker import BrokerConfig
+from sealgate_server.config.faults import SimulatedFault
 from sealgate_server.config.server import ServerConfig
-from sealgate_server.config.simulation import SimulatedFault
 from sealgate_server.demo import setup
 from sealgate_server.demo.children import Child, child
 from sealgate_server.demo.folder import DemoFolder

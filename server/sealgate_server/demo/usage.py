@@ -26,7 +26,7 @@ class DemoSummary(Document):
 
 def instructions(demo: DemoSummary, command: str) -> str:
     messages = [{"role": "user", "content": _QUESTION}]
-    body = json.dumps({"model": demo.model, "messages": messages, "max_tokens": 40})
+    body = json.dumps({"model": demo.model, "messages": messages, "temperature": 0})
     curl = [
         *("curl", "--cacert", str(demo.ca_cert), f"{demo.url}/v1/chat/completions"),
         *("-H", f"Authorization: Bearer {demo.api_keys[0]}", "-H", "Content-Type: application/json"),
@@ -47,7 +47,7 @@ import ssl, openai
 tls = ssl.create_default_context(cafile={str(demo.ca_cert)!r})
 client = openai.OpenAI(base_url="{demo.url}/v1", api_key="{demo.api_keys[0]}",
                        http_client=openai.DefaultHttpxClient(verify=tls))
-stream = client.chat.completions.create(model={demo.model!r}, stream=True, max_tokens=40,
+stream = client.chat.completions.create(model={demo.model!r}, stream=True, temperature=0,
                                         messages={messages!r})
 print("".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices))
 

@@ -20,8 +20,8 @@ from sealgate_server.broker.customers import add_customer
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.signing_key import create_signer
 from sealgate_server.certificates import self_signed
+from sealgate_server.config.faults import SimulatedFault
 from sealgate_server.config.server import ServerConfig, checked_broker_url, is_loopback
-from sealgate_server.config.simulation import SimulatedFault
 from sealgate_server.deployment import templates
 from sealgate_server.deployment.layout import Layout
 from sealgate_server.gateway.api_keys import add_key

@@ -1,13 +1,9 @@
 """The key file: tenants, their limits, and the hashes of their API keys."""
 
-import fcntl
 import hashlib
-import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +11,7 @@ import tomlkit
 from pydantic import AfterValidator, Field, model_validator
 from tomlkit.items import InlineTable
 
+from sealgate.documents.editing import folder_locked
 from sealgate.documents.files import make_folder, read_text, write_file
 from sealgate.documents.model import NAME_PATTERN, Document, Name
 from sealgate.documents.parsing import parse_toml
@@ -73,7 +70,7 @@ def add_key(path: Path, tenant: str) -> str:
     try:
         path = path.resolve()  # a link stays a link
         make_folder(path.parent)
-        with _locked(path.parent):
+        with folder_locked(path.parent):
             exists = path.exists()
             text = read_text(path) if exists else ""
             text = text if text.strip() else _NEW_FILE
@@ -97,14 +94,3 @@ def _with_hash(text: str, tenant: str, hashed: str) -> str:
     entry = tenants.setdefault(tenant, {})
     entry.setdefault("keys", tomlkit.array().multiline(True)).append(hashed)
     return tomlkit.dumps(document)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The file is replaced on each write, so the lock is on its folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

@@ -1,0 +1,165 @@
+"""The server's life under a real broker, with a stand-in for SGLang as a real child process."""
+
+import hashlib
+import os
+import signal
+import socket
+import ssl
+from contextlib import ExitStack
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from sealgate.audit import verify_logs
+from sealgate.log.writer import LogWriter
+from sealgate.policy import decide, load_policy
+from sealgate.protocol.bundle import Published
+from sealgate_server.broker.revoking import add_revocation
+from tests.support.fake_sglang import starts, write_fake_sglang
+from tests.support.gateway import eventually
+from tests.support.site import Site
+
+LEASE = 4
+
+
+@pytest.fixture
+def site(tmp_path):
+    python = write_fake_sglang(tmp_path / "engine")
+    site = Site(tmp_path, engine={"python": str(python)})
+    site.change_rule(lease=LEASE, renew_every=1)
+    site.engine_pids = lambda: [start["pid"] for start in starts(python)]
+    return site
+
+
+def ready(state):
+    return state.ready
+
+
+def grants(site):
+    return sum(decision.outcome == "granted" for decision in site.decisions())
+
+
+def stop_reasons(site):
+    return [record["reason"] for record in site.server_records() if record["type"] == "stop"]
+
+
+def engine_is_gone(site):
+    return not any(map(psutil.pid_exists, site.engine_pids()))
+
+
+def plaintext_files():
+    return [link for link in Path("/proc/self/fd").iterdir() if "memfd" in os.path.realpath(link)]
+
+
+def test_renewals_carry_the_server_past_its_first_lease_and_the_broker_gets_its_whole_log(site):
+    with site.broker(), site.server():
+        site.wait_until(ready)
+        assert plaintext_files() == []
+        eventually(lambda: site.chat().raise_for_status() and grants(site) > LEASE + 1, 20)
+    assert len(site.engine_pids()) == 1
+    assert engine_is_gone(site)
+    stages = [record["stage"] for record in site.server_records() if record["type"] == "stage"]
+    assert stages == ["attesting", "unsealing", "loading", "self-test", "serving", "stopping"]
+    copy = site.broker_config.log_dir / "main" / "default" / "servers" / site.server_log.name
+    assert (copy / "records.jsonl").read_bytes() == (site.server_log / "records.jsonl").read_bytes()
+    _, server = verify_logs([site.broker_config.log_dir], site.broker_key, allow_simulated=True)
+    assert server.requests > LEASE
+    assert "default" not in str([record for record in site.server_records() if record["type"] == "requests"])
+
+
+def test_the_published_bundle_verifies_and_names_the_tls_key_in_use(site):
+    with site.broker(), site.server():
+        site.wait_until(ready)
+        published = Published.model_validate_json(site.call("GET", "/.well-known/sealgate").content)
+        pem = ssl.get_server_certificate(("127.0.0.1", urlsplit(site.url).port))
+    bundle = published.bundle
+    identity = decide(bundle, load_policy(site.client_policy), at=bundle.issued_at).identity
+    key = x509.load_pem_x509_certificate(pem.encode()).public_key()
+    spki = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    assert hashlib.sha256(spki).digest() == identity.keys.tls_spki_sha256
+    answer = published.grant.open(
+        site.broker_key, identity=bundle.identity_digest, session=bundle.session_nonce
+    )
+    assert answer.grant.bundle_digest == bundle.digest
+
+
+def test_a_revoked_server_stops_and_comes_back_when_allowed(site):
+    site.change_rule(lease="1h")
+    revocations = site.broker_config.revocations
+    nothing_revoked = revocations.read_text()
+    with site.broker(), site.server():
+        site.wait_until(ready)
+        add_revocation(site.broker_config, customer="default")
+        site.wait_until(lambda state: state.checks == ["policy.revoked"])
+        assert site.chat().status_code == site.call("GET", "/.well-known/sealgate").status_code == 503
+        eventually(lambda: engine_is_gone(site))
+        revocations.write_text(nothing_revoked)
+        site.wait_until(ready)
+        assert site.chat().status_code == 200
+    assert stop_reasons(site) == ["revoked", "shutdown"]
+
+
+def test_a_mere_refusal_ends_nothing_and_extends_nothing(site):
+    with site.broker(), site.server():
+        site.wait_until(ready)
+        site.change_rule(expires="2020-01-01")
+        site.wait_until(lambda state: state.checks == ["policy.expired"])
+        assert site.chat().status_code == 200
+        site.wait_until(lambda state: not state.ready)
+        eventually(lambda: engine_is_gone(site))
+    records = site.server_records()
+    last_grant = [record for record in records if '"granted"' in record.get("answer", {}).get("payload", "")][
+        -1
+    ]
+    stop = next(record for record in records if record["type"] == "stop")
+    assert stop["reason"] == "lease-expired"
+    assert stop["uptime"] >= last_grant["asked_at"] + LEASE - 0.002
+
+
+def test_a_silent_broker_cannot_stretch_a_lease(site):
+    with site.server(), ExitStack() as stack:
+        with site.broker():
+            site.wait_until(ready)
+        # Takes connections and never answers.
+        stack.enter_context(socket.create_server(("127.0.0.1", urlsplit(site.broker_url).port)))
+        eventually(lambda: engine_is_gone(site), LEASE + 4)
+        assert site.chat().status_code == 503
+        stack.close()
+        with site.broker():
+            site.wait_until(ready)
+
+
+def test_a_killed_engine_comes_back_while_the_broker_is_down(site):
+    site.change_rule(lease="1h")
+    with site.server():
+        with site.broker():
+            site.wait_until(ready)
+        os.kill(site.engine_pids()[0], signal.SIGKILL)
+        site.wait_until(lambda state: state.ready and len(site.engine_pids()) == 2)
+        assert site.chat().status_code == 200
+
+
+def test_a_server_stopped_while_loading_leaves_nothing(site, tmp_path):
+    write_fake_sglang(tmp_path / "engine", load_seconds=600)
+    with site.broker(), site.server():
+        eventually(site.engine_pids)
+        assert plaintext_files()
+    assert engine_is_gone(site)
+    assert plaintext_files() == []
+
+
+def test_a_server_that_cannot_log_a_grant_does_not_use_it(site, monkeypatch):
+    def append(log, fields, real=LogWriter.append):
+        if fields["type"] == "answer":
+            raise OSError(28, "No space left on device")
+        return real(log, fields)
+
+    monkeypatch.setattr(LogWriter, "append", append)
+    with site.broker(), site.server():
+        eventually(lambda: grants(site) >= 2)
+        assert not site.state().ready
+    assert site.engine_pids() == []

@@ -1,0 +1,98 @@
+import pytest
+
+from sealgate.log.notes import Signer
+from sealgate.policy import load_policy
+from tests.support.cli import sealgate, sealgate_json
+from tests.support.site import Site, editing
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path, approved=False)
+    with site.broker():
+        yield site
+
+
+def knock(site, table=None, **changes):
+    """One request from a new server; returns its id and the outcome."""
+    config = site.server_config
+    if table:
+        config = config.model_copy(update={table: getattr(config, table).model_copy(update=changes)})
+    keys, attestation = site.attestation(config)
+    return keys.identity_digest.hex(), site.ask(attestation)[1].outcome
+
+
+def approve(site, *arguments, **options):
+    return sealgate("broker", "approve", "--config", site.layout.broker_config, *arguments, **options)
+
+
+def test_one_approval_covers_replicas_and_reboots(site):
+    assert [knock(site)[1], knock(site)[1]] == ["refused", "refused"]
+    before = site.policy.read_text()
+    for answer in ("n\n", ""):
+        declined = approve(site, input=answer)
+        assert (declined.returncode, site.policy.read_text()) == (1, before)
+    assert all(text in declined.stderr for text in ("policy.no-rule", "mr_td", "engine.url", "SIMULATED"))
+    assert approve(site, input="y\n").returncode == 0
+    assert knock(site)[1] == "granted"
+    assert "no server is waiting" in approve(site, "--yes").stderr
+
+
+def test_different_servers_must_be_told_apart_and_the_difference_is_shown(site):
+    wanted, other = knock(site)[0], knock(site, "simulate", fault="wrong-measurement")[0]
+    unsure = approve(site, "--yes")
+    assert unsure.returncode == 2
+    assert wanted[:12] in unsure.stderr and other[:12] in unsure.stderr
+    assert approve(site, wanted[:12], "--yes").returncode == 0
+    assert knock(site, "simulate", fault="wrong-measurement")[1] == "refused"
+
+    code, result = sealgate_json("broker", "approve", "--config", site.layout.broker_config, "--yes")
+    assert (code, [each["id"] for each in result["differences"]]) == (0, ["cpu.measurement"])
+    assert len(load_policy(site.policy).allow) == 2
+
+
+@pytest.mark.parametrize(
+    ("table", "change", "code"),
+    [
+        ("simulate", {"fault": "cpu-debug"}, 4),
+        ("simulate", {"fault": "gpu-cc-off"}, 4),
+        ("simulate", {"fault": "tcb-outdated"}, 4),
+        ("simulate", {"fault": "replay"}, 1),
+        ("broker", {"public_key": str(Signer("sealgate-broker").verifier)}, 4),
+    ],
+)
+def test_an_unfit_or_forged_server_cannot_be_approved(site, table, change, code):
+    knock(site, table, **change)
+    assert approve(site, "--yes").returncode == code
+    assert load_policy(site.policy).allow == ()
+
+
+def test_a_servers_words_stay_text_on_the_terminal_and_in_the_policy(site):
+    url = 'http://127.0.0.1/"\x1b[2K\u202e"\n[[allow]]'
+    knock(site, "engine", url=url)
+    done = approve(site, "--yes")
+    assert not {"\x1b", "\u202e"} & set(done.stderr)
+    assert [rule.unsafe["engine.url"] for rule in load_policy(site.policy).allow] == [url]
+
+
+def test_a_new_customer_gets_a_token_that_is_not_stored(site):
+    config = ("--config", site.layout.broker_config)
+    code, result = sealgate_json("broker", "add-customer", "acme", *config)
+    assert (code, site.post("/v1/challenge", token=result["token"]).status_code) == (0, 200)
+    assert result["token"] not in site.broker_config.customers.read_text()
+    assert sealgate("broker", "add-customer", "../up", *config).returncode == 2
+
+
+def test_revoking_needs_a_known_name(site):
+    config = ("--config", site.layout.broker_config)
+    for arguments in ((), ("--customer", "defualt"), ("--model", "00" * 32), ("--machine", "xyz")):
+        assert sealgate("broker", "revoke", *arguments, *config).returncode == 2
+    assert sealgate("broker", "revoke", "--customer", "default", *config).returncode == 0
+    assert knock(site)[1] == "revoked"
+
+
+def test_a_misspelt_key_in_the_config_is_named(site):
+    with editing(site.layout.broker_config) as config:
+        config["prot"] = 1
+    done = approve(site)
+    assert (done.returncode, "unknown key `prot` (did you mean `port`?)" in done.stderr) == (2, True)

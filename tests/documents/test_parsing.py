@@ -1,0 +1,85 @@
+import pytest
+
+from sealgate.documents.editing import append_table
+from sealgate.documents.model import Document, Hex32, Name, Seconds
+from sealgate.documents.parsing import RelativePath, load_toml
+from sealgate.errors import InputError
+
+
+class Entry(Document):
+    name: Name
+    digest: Hex32 | None = None
+
+
+class Sample(Document):
+    file: RelativePath | None = None
+    every: Seconds = 1
+    entry: tuple[Entry, ...] = ()
+
+
+TEXT = 'file = "a/b"\nevery = "15m"\n\n[[entry]]\nname = "x"\n'
+
+
+def load(tmp_path, content):
+    path = tmp_path / "sample.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_toml(Sample, path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace('"15m"', "900"),
+        TEXT.replace("15m", " 900 S "),
+    ],
+)
+def test_files_as_people_save_them_mean_the_same(tmp_path, content):
+    assert load(tmp_path, content) == Sample(file=tmp_path / "a/b", every=900, entry=[Entry(name="x")])
+
+
+def test_hex_as_people_paste_it(tmp_path):
+    assert load(tmp_path, f'{TEXT}digest = "0x{"AB " * 32}"').entry[0].digest == b"\xab" * 32
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT.replace("name", "nmae"), r"unknown key `entry\[1\].nmae` \(did you mean `name`\?\)"),
+        (TEXT + 'digest = "abcd"', r"`entry\[1\].digest`: must be 32 bytes"),
+        ('every = "soon"', "`every`: must be a number of seconds or a duration"),
+        ("every = true", "`every`"),
+        ("every = ", "not valid TOML"),
+        (b"# caf\xe9\n", "line 1 is not UTF-8"),
+        ("a = " + "[" * 5000, "nested too deeply|not valid TOML"),
+    ],
+)
+def test_a_mistake_names_its_file_and_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=f"sample.toml.*({message})"):
+        load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "hint"),
+    [
+        (f"```toml\n{TEXT}```", "fence"),
+        ("every = \u201c1m\u201d", "curly"),
+        ("every\u00a0= 1", "non-breaking"),
+    ],
+)
+def test_a_slip_of_pasting_is_named(tmp_path, content, hint):
+    with pytest.raises(InputError) as caught:
+        load(tmp_path, content)
+    assert hint in caught.value.next_step
+
+
+def test_appending_keeps_comments_and_writes_nothing_invalid(tmp_path):
+    load(tmp_path, "# mine\n" + TEXT)
+    path = tmp_path / "sample.toml"
+    append_table(Sample, path, "entry", {"name": "y"})
+    with pytest.raises(InputError, match="name"):
+        append_table(Sample, path, "entry", {"name": "../z"})
+    assert [entry.name for entry in load_toml(Sample, path).entry] == ["x", "y"]
+    assert path.read_text().startswith("# mine\n")

@@ -1,0 +1,51 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.cli import sealgate
+from tests.support.gateway import eventually
+from tests.support.paced_engine import paced_engine, text_of
+from tests.support.running import client_for, demo, still_running
+from tests.support.site import tiny_model
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def quick(tmp_path):
+    with paced_engine() as engine:
+        yield "--model", tiny_model(tmp_path / "tiny"), "--engine-url", engine.url
+
+
+def test_eight_gpus_on_snp_serve_two_tenants_and_a_second_run_starts_afresh(tmp_path, quick):
+    folder = tmp_path / "my demo"
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+    with demo(folder, *quick, "--tee", "snp", "--gpus", "8") as first:
+        for key in first.api_keys:
+            with client_for(first.url, key, first.ca_cert) as client:
+                answer = client.chat.completions.create(model=first.model, messages=HELLO, max_tokens=3)
+            assert answer.choices[0].message.content == text_of(3)
+        assert len(set(first.api_keys)) == 2
+        assert "already running" in sealgate("demo", "--dir", folder, *quick).stderr
+    assert first.process.returncode == 0
+    with demo(folder, *quick, "--gpus", "0") as second:
+        assert second.server_log != first.server_log
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_killed_demo_leaves_no_process(tmp_path, quick):
+    with demo(tmp_path / "demo", *quick) as running:
+        children = psutil.Process(running.process.pid).children(recursive=True)
+        assert running.server_pid in [child.pid for child in children]
+        os.kill(running.process.pid, signal.SIGKILL)
+        eventually(lambda: not still_running(children), 30)
+
+
+def test_the_demo_removes_nothing_that_it_did_not_make(tmp_path, quick):
+    (tmp_path / "deployment").mkdir()
+    done = sealgate("demo", "--dir", tmp_path, *quick)
+    assert (done.returncode, "no demo made it" in done.stderr) == (2, True)
+    assert (tmp_path / "deployment").is_dir()

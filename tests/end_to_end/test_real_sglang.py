@@ -1,0 +1,186 @@
+"""The README's demo on real SGLang. One run serves all tests here; the last one stops it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from tests.support import needs
+from tests.support.cli import sealgate_json
+from tests.support.gateway import eventually, free_ports
+from tests.support.prometheus import prometheus
+from tests.support.running import demo, process, still_running
+from tests.support.sglang import small_model, use_engine_cache
+
+pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
+
+# Put together here, so that this file and its bytecode do not hold them.
+WEIGHTS_MARKER, PROMPT_MARKER = ("-".join([kind, "marker", "5d1e9b"]) for kind in ("weights", "prompt"))
+GREEDY = {
+    "messages": [{"role": "user", "content": "Explain in two sentences why the sky is blue."}],
+    "temperature": 0,
+    "max_tokens": 32,
+}
+
+
+def marked_model(folder):
+    """The real model, with the marker in the weights' header and in its config."""
+    shutil.copytree(small_model(), folder)
+    weights = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(weights[:8], "little")
+    header = json.loads(weights[8:end])
+    header["__metadata__"]["note"] = WEIGHTS_MARKER
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + weights[end:])
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"note": WEIGHTS_MARKER}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain_answer(tmp_path_factory):
+    """What SGLang says on the plain model, started by its own command and with no part of Sealgate."""
+    folder, (port,) = tmp_path_factory.mktemp("plain"), free_ports(1)
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",
+    }
+    arguments = (
+        *("serve", f"--model-path={small_model()}", "--host=127.0.0.1", f"--port={port}"),
+        *("--device=cpu", "--attention-backend=torch_native", "--max-total-tokens=8192", "--sleep-on-idle"),
+    )
+    command, output = [use_engine_cache().with_name("sglang")], folder / "out"
+    with (
+        process(*arguments, command=command, output=output, env=environment) as engine,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
+    ):
+
+        def ready():
+            assert engine.poll() is None, output.read_text()
+            time.sleep(0.5)
+            with suppress(httpx2.TransportError):
+                return http.get("/ready").is_success
+
+        try:
+            eventually(ready, 400)
+            answer = http.post("/v1/chat/completions", json={"model": "plain", **GREEDY})
+        finally:
+            os.killpg(engine.pid, signal.SIGKILL)
+    return answer.json()["choices"][0]["message"]["content"]
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    use_engine_cache()
+    folder = tmp_path_factory.mktemp("real")
+    model = marked_model(folder / "smol")
+    began = time.time()
+    with demo(folder / "demo", "--model", model, seconds=400) as running:
+        shutil.rmtree(model)
+        running.folder, running.began = folder, began
+        yield running
+
+
+def test_greedy_text_equals_that_of_sglang_on_the_plain_model(plain_answer, running):
+    create = running.client.chat.completions.create
+    chunks = [chunk.choices[0].delta.content for chunk in create(model="smol", stream=True, **GREEDY)]
+    assert len(plain_answer.split()) > 10
+    assert len(chunks) > 10
+    assert "".join(filter(None, chunks)) == plain_answer
+
+
+def test_the_printed_commands_work(running):
+    printed = running.output.read_text()
+    needs.program("curl")
+    curl = subprocess.run(re.search(r"(?m)^curl .*", printed)[0], shell=True, capture_output=True, check=True)
+    assert "Paris" in json.loads(curl.stdout)["choices"][0]["message"]["content"]
+    snippet = re.search(r"(?ms)^import ssl.*?\n\n", printed)[0]
+    assert "Paris" in subprocess.check_output([sys.executable, "-c", snippet], text=True)
+    audit = re.search(r"(?m)^.* audit verify .*", printed)[0]
+    assert "intact" in subprocess.check_output(audit, shell=True, text=True)
+
+
+def test_prometheus_scrapes_the_boot_and_the_traffic(running, tmp_path):
+    list(running.client.chat.completions.create(model="smol", stream=True, **GREEDY))
+    with prometheus(tmp_path, running.metrics_url) as query:
+        eventually(lambda: query("up == 1"), 60)
+        for expression in (
+            "sealgate_simulated == 1",
+            'sealgate_boot_stage{stage="serving"} == 1',
+            'sealgate_boot_stage_duration_seconds{stage="unsealing"} > 0',
+            'sealgate_attestations_total{result="granted"} == 1',
+            'sealgate_engine_adaptation{adaptation="piecewise_graphs"} == 0',
+            "sealgate_time_to_first_token_seconds_count > 0",
+            "sealgate_time_per_output_token_seconds_sum > 0",
+            "sealgate_output_tokens_total > 10",
+            "sglang:generation_tokens_total > 10",
+        ):
+            assert query(expression), expression
+
+
+def files_written(folders, since):
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                with suppress(OSError):
+                    if not path.is_symlink() and path.is_file() and path.stat().st_mtime >= since:
+                        yield path, path.read_bytes()
+
+
+def test_marker_text_in_weights_and_prompts_is_written_nowhere(running):
+    create = running.client.chat.completions.create
+    messages = [{"role": "user", "content": f"Repeat this: {PROMPT_MARKER}"}]
+    create(model="smol", messages=messages, max_tokens=20, user=PROMPT_MARKER)
+    list(create(model="smol", messages=messages, max_tokens=20, stream=True))
+    broken_schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": PROMPT_MARKER}}}
+    for bad in ({"max_tokens": 10**6}, {"response_format": broken_schema}, {"temperature": PROMPT_MARKER}):
+        with pytest.raises(openai.BadRequestError) as caught:
+            create(model="smol", messages=messages, **bad)
+        assert PROMPT_MARKER not in caught.value.response.text
+
+    server = psutil.Process(running.server_pid)
+    places = {"metrics": httpx2.get(f"{running.metrics_url}/metrics", trust_env=False).content}
+    for each in (server, *server.children(recursive=True)):
+        places[each.pid] = " ".join(each.cmdline()).encode()
+    folders = {running.folder, Path("/dev/shm"), Path(tempfile.gettempdir()), use_engine_cache().parents[2]}
+    places |= files_written(folders, running.began)
+    assert {running.server_log + "/records.jsonl", str(running.folder / "demo/server.out")} <= set(
+        map(str, places)
+    )
+    assert any(str(place).startswith("/dev/shm/sealgate-") for place in places)
+    secrets = [WEIGHTS_MARKER.encode(), PROMPT_MARKER.encode()]
+    assert [place for place, data in places.items() if any(secret in data for secret in secrets)] == []
+
+
+def test_ctrl_c_leaves_no_process_and_two_logs_that_verify(running):
+    processes = psutil.Process(running.process.pid).children(recursive=True)
+    assert len(processes) >= 5
+    os.killpg(running.process.pid, signal.SIGINT)
+    assert running.process.wait(60) == 0
+    assert still_running(processes) == []
+    code, result = sealgate_json(
+        *("audit", "verify", running.broker_log, running.server_log),
+        *("--key", running.broker_key, "--allow-simulated"),
+    )
+    _, at_broker, at_server = result["logs"]
+    assert (code, at_broker["records"]) == (0, at_server["records"])

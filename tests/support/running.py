@@ -1,0 +1,62 @@
+"""The `sealgate` command as a long-running process."""
+
+import json
+import signal
+import ssl
+import subprocess
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import openai
+import psutil
+
+from tests.support.cli import SEALGATE
+from tests.support.gateway import eventually
+
+
+@contextmanager
+def process(*arguments, output, command=SEALGATE, **options):
+    """In a process group of its own, as under a shell."""
+    with output.open("wb") as file:
+        child = subprocess.Popen(
+            [*command, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+            **options,
+        )
+    try:
+        yield child
+    finally:
+        child.send_signal(signal.SIGTERM)
+        try:
+            child.wait(60)
+        finally:
+            child.kill()
+
+
+def still_running(processes):
+    running = []
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            if each.is_running() and each.status() != psutil.STATUS_ZOMBIE:
+                running.append(each)
+    return running
+
+
+def client_for(url, api_key, ca_cert):
+    http = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=ca_cert), trust_env=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, http_client=http, max_retries=0)
+
+
+@contextmanager
+def demo(folder, *arguments, seconds=60, **options):
+    """A ready demo: the fields of demo.json, `process`, `output`, and a `client` for the first tenant."""
+    output, summary = folder.with_suffix(".out"), folder / "demo.json"
+    with process("demo", "--dir", folder, *arguments, output=output, **options) as child:
+        eventually(lambda: child.poll() is not None or "Ctrl-C stops it" in output.read_text(), seconds)
+        assert child.poll() is None, output.read_text()
+        running = SimpleNamespace(**json.loads(summary.read_text()), process=child, output=output)
+        with client_for(running.url, running.api_keys[0], running.ca_cert) as running.client:
+            yield running

@@ -1,0 +1,193 @@
+"""A simulated deployment whose broker and server run inside the test's process."""
+
+import asyncio
+import json
+import ssl
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx2
+import tomlkit
+
+from sealgate.audit import broker_logs, decisions_in
+from sealgate.documents.parsing import load_toml
+from sealgate.log.notes import VerifierKey
+from sealgate.protocol.messages import AttestReply, AttestRequest, Challenge, LogLines
+from sealgate_server.boot.attester import collect
+from sealgate_server.boot.identity import make_keys
+from sealgate_server.broker.service import running_broker
+from sealgate_server.config.broker import BrokerConfig
+from sealgate_server.config.server import ServerConfig
+from sealgate_server.demo.setup import approve_sound_machine, free_ports
+from sealgate_server.deployment import Layout, Plan, create_deployment
+from sealgate_server.serve import hardware_for, serve
+from tests.support.gateway import background_loop, eventually
+from tests.support.models import model_files, write_files
+
+NO_LINES = LogLines(start=0, lines=())
+
+
+def tiny_model(folder):
+    """Has a model's files, and fits no real engine."""
+    return write_files(folder, model_files())
+
+
+@contextmanager
+def editing(path):
+    document = tomlkit.parse(path.read_text())
+    yield document
+    staged = path.with_suffix(".new")
+    staged.write_text(tomlkit.dumps(document))
+    staged.replace(path)
+
+
+def logged_decisions(log_dir, key_file):
+    key = VerifierKey.load(key_file)
+    return [decision for log in broker_logs(log_dir) for decision in decisions_in(log, key)]
+
+
+def check_ids(result):
+    return [failure.id for failure in result.failures]
+
+
+class Site:
+    def __init__(self, folder, *, tee="tdx", gpus=1, engine=None, approved=True):
+        port, gateway_port, metrics_port, broker_metrics_port = free_ports(4)
+        self.layout = Layout(folder / "site")
+        self.broker_url = f"https://127.0.0.1:{port}"
+        self.url, self.metrics_url = f"https://127.0.0.1:{gateway_port}", f"http://127.0.0.1:{metrics_port}"
+        self.broker_metrics_url = f"http://127.0.0.1:{broker_metrics_port}"
+        plan = Plan(
+            str(tiny_model(folder / "tiny")),
+            self.broker_url,
+            tee=tee,
+            gpus=gpus,
+            gateway={"port": gateway_port, "metrics_port": metrics_port},
+            engine=engine or {"url": "http://127.0.0.1:9"},
+        )
+        created = create_deployment(self.layout.root, plan)
+        self.digest, self.api_key = created.sealed.manifest.digest, created.api_key
+        with editing(self.layout.broker_config) as config:
+            config["metrics_port"] = broker_metrics_port
+        self.token = self.server_config.broker.token_file.read_text().strip()
+        self.broker_key = VerifierKey.load(self.layout.broker_key)
+        self.policy = self.broker_config.policy
+        self.client_policy = folder / "client-policy.toml"
+        if approved:
+            server = self.server_config
+            approve_sound_machine(
+                server, server.simulate, self.digest, policy=self.policy, client_policy=self.client_policy
+            )
+
+    @property
+    def server_config(self):
+        return load_toml(ServerConfig, self.layout.server_config)
+
+    @property
+    def broker_config(self):
+        return load_toml(BrokerConfig, self.layout.broker_config)
+
+    def change_rule(self, **fields):
+        with editing(self.policy) as policy:
+            policy["allow"][0].update(fields)
+
+    def decisions(self):
+        return logged_decisions(self.broker_config.log_dir, self.layout.broker_key)
+
+    @contextmanager
+    def broker(self):
+        with background_loop() as submit:
+            context = running_broker(self.broker_config)
+            submit(context.__aenter__()).result()
+            try:
+                yield
+            finally:
+                submit(context.__aexit__(None, None, None)).result()
+
+    def post(self, route, content=b"", token=None):
+        trust = ssl.create_default_context(cafile=self.server_config.broker.certificate)
+        headers = {"authorization": f"Bearer {token or self.token}"}
+        return httpx2.post(
+            self.broker_url + route,
+            content=content,
+            headers=headers,
+            verify=trust,
+            trust_env=False,
+            timeout=30,
+        )
+
+    def attestation(self, config=None, *, token=None):
+        """A server's keys, and its evidence for a fresh challenge."""
+        config = config or self.server_config
+        keys = make_keys(config, self.digest)
+        return keys, collect(hardware_for(config), keys.identity, self.challenge(token))
+
+    def challenge(self, token=None):
+        return Challenge.model_validate_json(self.post("/v1/challenge", token=token).content).challenge
+
+    def send(self, attestation, *, log=NO_LINES, token=None):
+        return self.post(
+            "/v1/attest", AttestRequest(version=1, attestation=attestation, log=log).to_json(), token
+        )
+
+    def ask(self, attestation, **options):
+        """The broker's reply, and the answer in it once its signature is checked."""
+        response = self.send(attestation, **options)
+        assert response.status_code == 200, response.text
+        reply = AttestReply.model_validate_json(response.content)
+        session, identity = attestation.session_nonce, attestation.identity_digest
+        return reply, reply.answer.open(self.broker_key, identity=identity, session=session)
+
+    @contextmanager
+    def server(self):
+        with background_loop() as submit:
+            stop = asyncio.Event()
+            serving = submit(serve(self.server_config, stop))
+
+            async def signal():
+                stop.set()
+
+            try:
+                eventually(lambda: serving.done() or self.state())
+                yield
+            finally:
+                submit(signal()).result()
+                serving.result(30)
+
+    def state(self):
+        try:
+            response = httpx2.get(f"{self.metrics_url}/readyz", trust_env=False)
+        except httpx2.TransportError:
+            return None
+        state = response.json()
+        failures = (state.get("error") or {}).get("failures", [])
+        return SimpleNamespace(
+            ready=response.is_success, stage=state["stage"], checks=[each["id"] for each in failures]
+        )
+
+    def wait_until(self, condition, seconds=20):
+        """Returns how long it took."""
+        began = time.monotonic()
+        eventually(lambda: (state := self.state()) and condition(state), seconds)
+        return time.monotonic() - began
+
+    def call(self, method, route, **options):
+        trust = ssl.create_default_context(cafile=self.server_config.state_dir / "tls.crt")
+        headers = {"authorization": f"Bearer {self.api_key}"}
+        return httpx2.request(
+            method, self.url + route, headers=headers, verify=trust, trust_env=False, **options
+        )
+
+    def chat(self, text="Hello"):
+        body = {"model": "tiny", "messages": [{"role": "user", "content": text}]}
+        return self.call("POST", "/v1/chat/completions", json=body)
+
+    @property
+    def server_log(self):
+        (folder,) = (self.server_config.state_dir / "log").iterdir()
+        return folder
+
+    def server_records(self):
+        lines = (self.server_log / "records.jsonl").read_text().splitlines()
+        return [json.loads(line)["record"] for line in lines]
