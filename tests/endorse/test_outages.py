@@ -3,6 +3,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -75,17 +76,43 @@ def test_redirects_are_not_followed(vendors, endorser, evidence):
     assert len(vendors.requests) == 1
 
 
-def test_a_short_rate_limit_is_waited_for_and_a_long_one_is_an_outage(
-    vendors, endorser, evidence, monkeypatch
-):
-    pauses = []
-    monkeypatch.setattr(service.time, "sleep", pauses.append)
-    answer_first(vendors, "kds", Response(429, headers={"Retry-After": "600"}))
-    with failing("kds.unreachable", "HTTP 429"):
-        endorser.endorse(evidence("snp"), NONCE)
-    answer_first(vendors, "kds", Response(429, headers={"Retry-After": "7"}), Response(429))
+@pytest.fixture
+def clock(monkeypatch):
+    """Sleeping takes no time, and is noted."""
+    clock = SimpleNamespace(pauses=[], monotonic=lambda: sum(clock.pauses), time=lambda: 1_800_000_000)
+    clock.sleep = clock.pauses.append
+    monkeypatch.setattr(service, "time", clock)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("status", "retry_after", "pause"),
+    [
+        (429, "7", 7),
+        (503, "7", 7),
+        (429, "Fri, 15 Jan 2027 08:00:12 GMT", 12),
+        (429, "Fri Jan 15 08:00:12 2027", 12),
+        (429, "Thu, 01 Jan 1970 00:00:00 GMT", 0.01),
+        (429, "", 10),
+        (429, "soon", 10),
+        (503, "", 0.01),
+    ],
+)
+def test_a_short_pause_is_waited_for(vendors, endorser, evidence, clock, status, retry_after, pause):
+    answer_first(vendors, "kds", Response(status, headers={"Retry-After": retry_after}))
     assert endorser.endorse(evidence("snp"), NONCE).snp
-    assert pauses == [7, 10]
+    assert clock.pauses == [pause]
+
+
+@pytest.mark.parametrize("retry_after", ["300", "9" * 400])
+def test_a_long_pause_is_an_outage_that_all_callers_respect(vendors, endorser, evidence, clock, retry_after):
+    answer_first(vendors, "kds", Response(429, headers={"Retry-After": retry_after}))
+    for _ in range(2):
+        with failing("kds.unreachable", "a pause of 300 s"):
+            endorser.endorse(evidence("snp"), NONCE)
+    assert (len(vendors.requests), clock.pauses) == (1, [])
+    clock.sleep(300)
+    assert endorser.endorse(evidence("snp"), NONCE).snp
 
 
 def test_a_silent_vendor_meets_the_deadline(vendors, endorser, evidence, monkeypatch):

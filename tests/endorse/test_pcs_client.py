@@ -5,7 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from sealgate.endorse import VendorConfig
 from sealgate.endorse import pcs as client
+from sealgate.endorse.cache import Cache
 from sealgate.evidence.roots import VENDOR_ROOTS
 from sealgate.evidence.tdx import parse_quote
 from sealgate.evidence.types import CpuEvidence, Evidence, TdxCollateral
@@ -69,7 +71,8 @@ def test_intel_itself_is_not_asked_for_rootcacrl(simulation, vendors, monkeypatc
     with serve(vendors.handle) as intel, serve(lambda request: Response(200, crl)) as fixed:
         monkeypatch.setattr(client, "INTEL_PCS_URL", intel)
         monkeypatch.setattr(client, "ROOT_CRL_HOST", fixed)
-        with closing(client.PcsClient(intel)) as pcs_client:
+        config = VendorConfig(pcs_url=intel)
+        with closing(client.PcsClient(config, Cache(config))) as pcs_client:
             assert pcs_client.collateral(tdx.FMSPC, "platform").root_ca_crl == crl
     assert vendors.count("rootcacrl") == 0
 

@@ -1,43 +1,248 @@
-"""A small in-memory cache for what the vendors publish."""
+"""Keeps what the vendors publish, for as long as their signatures say that it is valid.
 
+A client takes the `VendorConfig` and the process's one `Cache`, and opens a shelf for each kind of document:
+
+    self._crls = cache.shelf("snp-crl", read_crl, refresh_after=3600, limit=16)
+    crl = self._crls.get("Milan-vcek", fetch)
+
+- `fetch()` asks the vendor through a `Service`, and returns bytes that `read` takes, or raises a Refusal.
+- `read(data)` returns the parsed value and the end of its signed validity, or raises one of `PARSE_ERRORS`.
+- The name holds all that selects the document, but not the vendor's address: a folder is filled in one place
+  and used in another. It is shown to whoever has to gather a missing entry.
+- Only a vendor's own answers go on a shelf, never what came with the evidence. If made-up evidence can name
+  ever more documents that exist, pass `earned`, which says whether the evidence has proved to be worth one.
+
+Nothing here is trusted: the verifier checks every signature and date again.
+"""
+
+import logging
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import nullcontext
+from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 from typing import Generic, TypeVar
 
+from sealgate.endorse import checks
+from sealgate.endorse.config import VendorConfig
+from sealgate.endorse.folder import Entry, Folder
+from sealgate.endorse.recent import MARGIN_SECONDS, Recent
+from sealgate.endorse.service import PARSE_ERRORS
+from sealgate.errors import InputError, printable
+
 _Value = TypeVar("_Value")
+Fetch = Callable[[], bytes]
+Read = Callable[[bytes], tuple[_Value, datetime]]
 
-# Leaves time to verify an entry before it expires.
-_MARGIN_SECONDS = 60
+_PATIENCE_SECONDS = 2.0  # how long a caller that has a valid entry waits for a newer one
+_RETRY_SECONDS = 60.0  # between attempts to refresh a valid entry
+_UNEARNED_LIMIT = 64
+_log = logging.getLogger("sealgate.endorse")
 
 
-class Cache(Generic[_Value]):
-    """Keeps the most recently used entries, for `max_age` seconds and never past their signed validity."""
+class Cache:
+    """In `endorsements_dir` if that is set; else in memory, and in `cache_dir` if that is set.
 
-    def __init__(self, *, max_age: float, max_entries: int) -> None:
-        self._max_age = max_age
-        self._max_entries = max_entries
-        self._entries: OrderedDict[Hashable, tuple[_Value, float, float]] = OrderedDict()
+    With `gather_into`, each document is fetched anew and written to that folder, to be carried elsewhere.
+    """
+
+    def __init__(self, config: VendorConfig, *, gather_into: Path | None = None) -> None:
+        if config.endorsements_dir and not config.endorsements_dir.is_dir():
+            raise InputError(f"`endorsements_dir` must be a folder, and {config.endorsements_dir} is not")
+        self._config = config
+        self._gather_into = gather_into
+
+    def shelf(self, kind: str, read: Read[_Value], *, refresh_after: float, limit: int) -> "Shelf[_Value]":
+        """`kind` names its folder. Entries older than `refresh_after` seconds are fetched again on use."""
+        if self._gather_into:
+            return _Gathering(kind, read, Folder(self._gather_into / kind))
+        if self._config.endorsements_dir:
+            return _CarriedIn(kind, read, Folder(self._config.endorsements_dir / kind))
+        folder = Folder(self._config.cache_dir / kind) if self._config.cache_dir else None
+        return _Refreshing(kind, read, folder, refresh_after, limit)
+
+
+@dataclass(frozen=True)
+class _Held(Generic[_Value]):
+    entry: Entry
+    value: _Value
+    valid_until: datetime
+
+    @property
+    def valid(self) -> bool:
+        return time.time() < self.valid_until.timestamp() - MARGIN_SECONDS
+
+
+class Shelf(ABC, Generic[_Value]):
+    """One kind of document. Thread-safe."""
+
+    def __init__(self, kind: str, read: Read[_Value]) -> None:
+        self._kind = kind
+        self._read = read
+
+    @abstractmethod
+    def get(self, name: str, fetch: Fetch, *, earned: Callable[[_Value], bool] | None = None) -> _Value:
+        """The document of that name. One that has not been `earned` is returned, but displaces no other."""
+
+    def _parsed(self, entry: Entry) -> _Held[_Value]:
+        return _Held(entry, *self._read(entry.data))
+
+    def _fetched(self, name: str, fetch: Fetch) -> _Held[_Value]:
+        return self._parsed(Entry.of(name, fetch(), int(time.time())))
+
+    def _require_valid(self, held: _Held[_Value]) -> None:
+        if not held.valid:
+            raise checks.EXPIRED.error(
+                f"a current {self._kind} for {held.entry.name}",
+                f"one that is valid until {held.valid_until:%Y-%m-%d %H:%M} UTC",
+            )
+
+
+class _CarriedIn(Shelf[_Value]):
+    """Read at each use, so that a newer folder needs no restart. Never written."""
+
+    def __init__(self, kind: str, read: Read[_Value], folder: Folder) -> None:
+        super().__init__(kind, read)
+        self._folder = folder
+
+    def get(self, name: str, fetch: Fetch, *, earned: Callable[[_Value], bool] | None = None) -> _Value:
+        expected = f"a {self._kind} for {name}"
+        try:
+            if (entry := self._folder.read(name)) is None:
+                raise checks.MISSING.error(expected, "none")
+            held = self._parsed(entry)
+        except (InputError, *PARSE_ERRORS):
+            raise checks.MISSING.error(expected, "a damaged or unreadable file") from None
+        self._require_valid(held)
+        return held.value
+
+
+class _Gathering(Shelf[_Value]):
+    """Adds to the folder and removes nothing. What cannot be stored is an error."""
+
+    def __init__(self, kind: str, read: Read[_Value], folder: Folder) -> None:
+        super().__init__(kind, read)
+        self._folder = folder
+        self._gathered: dict[str, _Value] = {}
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> _Value | None:
+    def get(self, name: str, fetch: Fetch, *, earned: Callable[[_Value], bool] | None = None) -> _Value:
         with self._lock:
-            if key not in self._entries:
-                return None
-            value, stored, expires = self._entries[key]
-            if not stored <= time.time() < expires:
-                del self._entries[key]
-                return None
-            self._entries.move_to_end(key)
-            return value
+            if name not in self._gathered:
+                held = self._fetched(name, fetch)
+                self._require_valid(held)
+                try:
+                    self._folder.write(held.entry)
+                except OSError as error:
+                    raise InputError(f"cannot write to {self._folder.path}: {error.strerror}") from None
+                self._gathered[name] = held.value
+            return self._gathered[name]
 
-    def put(self, key: Hashable, value: _Value, valid_until: datetime) -> None:
-        now = time.time()
-        expires = min(now + self._max_age, valid_until.timestamp() - _MARGIN_SECONDS)
+
+class _Refreshing(Shelf[_Value]):
+    def __init__(
+        self, kind: str, read: Read[_Value], folder: Folder | None, refresh_after: float, limit: int
+    ) -> None:
+        super().__init__(kind, read)
+        self._folder = folder
+        self._refresh_after = refresh_after
+        self._limit = limit
+        self._kept: Recent[_Held[_Value]] = Recent(max_age=float("inf"), max_entries=limit)
+        self._unearned: Recent[_Held[_Value]] = Recent(max_age=refresh_after, max_entries=_UNEARNED_LIMIT)
+        self._tried: Recent[bool] = Recent(max_age=_RETRY_SECONDS, max_entries=limit)
+        self._flights: dict[str, Future[_Held[_Value]]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, name: str, fetch: Fetch, *, earned: Callable[[_Value], bool] | None = None) -> _Value:
+        def keep(held: _Held[_Value]) -> None:
+            if earned is None or earned(held.value):
+                self._keep(held)
+            else:
+                self._unearned.put(name, held, held.valid_until)
+
+        held = self._kept.get(name) or self._stored(name)
+        if held is None:
+            held = self._unearned.get(name) or self._flight(name, fetch, keep).result()
+            # Forged evidence may have been first to ask for it.
+            if held.valid and not self._kept.get(name):
+                keep(held)
+            return held.value
+
+        if self._folder:
+            self._folder.mark_used(name)
+        if self._is_due(held) and not self._tried.get(name):
+            flight = self._flight(name, fetch, self._keep)
+            if wait([flight], _PATIENCE_SECONDS).done and not flight.exception() and flight.result().valid:
+                return flight.result().value
+            self._tried.put(name, True, held.valid_until)
+            self._warn("endorsement not refreshed", name, valid_until=held.valid_until.isoformat())
+        return held.value
+
+    def _is_due(self, held: _Held[_Value]) -> bool:
+        """At the latest halfway to its expiry, so that an outage finds time left."""
+        fetched_at = held.entry.fetched_at
+        wait_for = min(self._refresh_after, (held.valid_until.timestamp() - fetched_at) / 2)
+        return not fetched_at <= time.time() < fetched_at + wait_for
+
+    def _stored(self, name: str) -> _Held[_Value] | None:
+        try:
+            entry = self._folder.read(name) if self._folder else None
+            held = self._parsed(entry) if entry else None
+        except (InputError, *PARSE_ERRORS):
+            self._warn("cached endorsement is damaged", name)
+            return None
+        if held is None or not held.valid:
+            return None
+        self._kept.put(name, held, held.valid_until)
+        return held
+
+    def _keep(self, held: _Held[_Value]) -> None:
+        self._kept.put(held.entry.name, held, held.valid_until)
+        if self._folder:
+            try:
+                self._folder.write(held.entry)
+                self._folder.trim(self._limit)
+            except OSError as error:
+                self._warn("endorsement not written to cache_dir", held.entry.name, error=error.strerror)
+
+    def _flight(
+        self, name: str, fetch: Fetch, keep: Callable[[_Held[_Value]], None]
+    ) -> Future[_Held[_Value]]:
+        """The one fetch of `name` that all callers share. It goes on when they stop waiting."""
+
+        def run() -> None:
+            try:
+                land = partial(flight.set_result, self._newest(name, fetch, keep))
+            except BaseException as error:
+                land = partial(flight.set_exception, error)
+            # In this order, so that no later caller is handed an old failure.
+            with self._lock:
+                del self._flights[name]
+            land()
+
         with self._lock:
-            self._entries[key] = (value, now, expires)
-            self._entries.move_to_end(key)
-            if len(self._entries) > self._max_entries:
-                self._entries.popitem(last=False)
+            if name not in self._flights:
+                flight: Future[_Held[_Value]] = Future()
+                threading.Thread(target=run, name=f"fetch {self._kind}", daemon=True).start()
+                self._flights[name] = flight
+            return self._flights[name]
+
+    def _newest(self, name: str, fetch: Fetch, keep: Callable[[_Held[_Value]], None]) -> _Held[_Value]:
+        with self._folder.turn_to_fetch(name) if self._folder else nullcontext():
+            # Another thread or process may have fetched it since the caller looked.
+            held = self._kept.get(name)
+            if held is None or self._is_due(held):
+                held = self._stored(name)
+            if held is None or self._is_due(held):
+                held = self._fetched(name, fetch)
+                if held.valid:
+                    keep(held)
+            return held
+
+    def _warn(self, message: str, name: str, **fields: object) -> None:
+        _log.warning(message, extra={"fields": {"kind": self._kind, "entry": printable(name), **fields}})

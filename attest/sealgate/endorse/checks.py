@@ -44,3 +44,26 @@ KDS_NO_CERTIFICATE = Check(
     "Only the host can supply the certificate for this SEV-SNP report, and it did not",
     "Ask the host's operator to give guests the VCEK or VLEK in the extended report's certificate table.",
 )
+
+_GATHER = (
+    "On a connected machine, run `sealgate evidence endorse` on this machine's evidence with `--out DIR`, "
+    "and carry that folder to `endorsements_dir`."
+)
+MISSING = Check(
+    "endorsements.missing",
+    Kind.COULD_NOT_CHECK,
+    "The carried-in folder lacks an endorsement that this machine needs",
+    _GATHER,
+)
+EXPIRED = Check(
+    "endorsements.expired",
+    Kind.COULD_NOT_CHECK,
+    "An endorsement for a closed network is past its signed validity",
+    _GATHER,
+)
+OFFLINE = Check(
+    "endorsements.offline",
+    Kind.COULD_NOT_CHECK,
+    "A vendor's live answer is needed, but `endorsements_dir` rules out the network",
+    "NRAS cannot be carried in. Choose local GPU checks in the policy, or unset `endorsements_dir`.",
+)

@@ -2,11 +2,11 @@
 
 import ipaddress
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 import httpx2
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
@@ -14,7 +14,7 @@ from sealgate.documents.parsing import RelativePath
 INTEL_PCS_URL = "https://api.trustedservices.intel.com"
 
 # The vendors' own tools are configured with these endings, so people paste them.
-_API_PATH = re.compile(r"(/(sgx|tdx)/certification/v4|/v[34]/attest/gpu|/vcek/v1)?/*$")
+_API_PATH = re.compile(r"(/(sgx|tdx)/certification/v4|/v[34]/attest/gpu|/vcek/v1|/v1/rim)?/*$")
 
 
 def is_loopback(url: str) -> bool:
@@ -39,6 +39,13 @@ def _base_url(text: str) -> str:
     return _API_PATH.sub("", text, count=1)
 
 
+def _proxy_url(text: str) -> str:
+    """Unlike a vendor's address, it may hold a user name and password."""
+    scheme, _, rest = text.strip().partition("://")
+    _base_url(f"{scheme}://{rest.rpartition('@')[2]}")
+    return text.strip()
+
+
 _BaseUrl = Annotated[str, AfterValidator(_base_url)]
 
 
@@ -46,9 +53,16 @@ class VendorConfig(Document):
     """The `[vendors]` table. Answers are signed, so a mirror need not be trusted."""
 
     nras_url: _BaseUrl = "https://nras.attestation.nvidia.com"
+    nras_api: Literal["v3", "v4"] = "v4"
+    rim_url: _BaseUrl = "https://rim.attestation.nvidia.com"
+    ocsp_url: _BaseUrl = "https://ocsp.ndis.nvidia.com"
     pcs_url: _BaseUrl = INTEL_PCS_URL
     kds_url: _BaseUrl = "https://kdsintf.amd.com"
     nras_service_key_file: RelativePath | None = None
+    cache_dir: RelativePath | None = None  # left out, the cache is in memory only
+    endorsements_dir: RelativePath | None = None  # carried in: the only source, so no vendor is asked
+    proxy_url: Annotated[str, AfterValidator(_proxy_url)] | None = Field(default=None, repr=False)
+    ca_file: RelativePath | None = None  # PEM, trusted as well as the system's CAs
 
     @model_validator(mode="after")
     def _keep_the_service_key_private(self) -> Self:

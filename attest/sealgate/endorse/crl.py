@@ -1,4 +1,4 @@
-"""Revocation lists as Intel, a PCCS and AMD send them."""
+"""Revocation lists and certificate chains as Intel, a PCCS and AMD send them."""
 
 from datetime import datetime
 
@@ -12,3 +12,8 @@ def read_crl(body: bytes) -> tuple[bytes, datetime]:
     if next_update is None:
         raise ValueError("it has no expiry")
     return der, next_update
+
+
+def read_chain(body: bytes) -> tuple[str, datetime]:
+    """The chain as PEM, and when the first of its certificates expires."""
+    return body.decode(), min(entry.not_valid_after_utc for entry in x509.load_pem_x509_certificates(body))

@@ -1,5 +1,6 @@
 """Gathers everything that the verifier needs from the vendors."""
 
+from sealgate.endorse.cache import Cache
 from sealgate.endorse.config import VendorConfig
 from sealgate.endorse.kds import KdsClient
 from sealgate.endorse.nras import NrasClient
@@ -11,10 +12,11 @@ from sealgate.evidence.types import Endorsements, Evidence
 class Endorser:
     """Calls block and are thread-safe. Keep one for as long as the process lives: it holds the caches."""
 
-    def __init__(self, config: VendorConfig) -> None:
-        self._nras = NrasClient(config.nras_url, config.nras_service_key_file)
-        self._pcs = PcsClient(config.pcs_url)
-        self._kds = KdsClient(config.kds_url)
+    def __init__(self, config: VendorConfig, cache: Cache | None = None) -> None:
+        cache = cache or Cache(config)
+        self._nras = NrasClient(config)
+        self._pcs = PcsClient(config, cache)
+        self._kds = KdsClient(config, cache)
 
     def endorse(self, evidence: Evidence, gpu_nonce: bytes) -> Endorsements:
         """Raises CouldNotCheck when a vendor fails, and the parser's refusal for unreadable CPU evidence.

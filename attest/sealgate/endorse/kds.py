@@ -1,15 +1,22 @@
 """The client of AMD's Key Distribution Service."""
 
 import warnings
+from collections.abc import Callable
+from datetime import datetime
 from typing import get_args
 from urllib.parse import urlencode
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat import asn1
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 
 from sealgate.endorse import checks
 from sealgate.endorse.cache import Cache
-from sealgate.endorse.crl import read_crl
+from sealgate.endorse.config import VendorConfig
+from sealgate.endorse.crl import read_chain, read_crl
 from sealgate.endorse.service import Service
 from sealgate.evidence.snp import SnpProduct, SnpReport, tcb_levels
 from sealgate.evidence.types import SnpCertificates
@@ -30,19 +37,20 @@ _LEVELS = {
 
 
 class KdsClient:
-    def __init__(self, url: str) -> None:
+    def __init__(self, config: VendorConfig, cache: Cache) -> None:
         # Every VCEK and VLEK has serial number 0. The filter stays, as `catch_warnings` is not thread-safe.
         warnings.filterwarnings("ignore", message="Parsed a serial number", module=__name__)
         self._service = Service(
-            url,
+            config,
+            config.kds_url,
             unreachable=checks.KDS_UNREACHABLE,
             bad_answer=checks.KDS_BAD_ANSWER,
             max_bytes=_MAX_ANSWER_BYTES,
         )
         # KDS allows about one request in 10 seconds. Only the revocation lists change.
-        self._vceks: Cache[tuple[bytes, SnpProduct]] = Cache(max_age=30 * _DAY, max_entries=1024)
-        self._chains: Cache[str] = Cache(max_age=_DAY, max_entries=8)
-        self._crls: Cache[bytes] = Cache(max_age=3600, max_entries=8)
+        self._vceks = cache.shelf("snp-vcek", _read_vcek, refresh_after=30 * _DAY, limit=4096)
+        self._chains = cache.shelf("snp-chain", read_chain, refresh_after=_DAY, limit=16)
+        self._crls = cache.shelf("snp-crl", read_crl, refresh_after=3600, limit=16)
 
     def close(self) -> None:
         self._service.close()
@@ -50,8 +58,20 @@ class KdsClient:
     def certificates(self, report: SnpReport, from_host: bytes | None) -> SnpCertificates:
         """The host may supply the leaf, but never the chain or the list that could revoke it."""
         leaf, product = _usable_leaf(from_host, report) or self._vcek(report)
-        folder = f"/{report.signer}/v1/{product}"
-        return SnpCertificates(leaf=leaf, chain=self._chain(folder), crl=self._crl(folder))
+        name, folder = f"{product}-{report.signer}", f"/{report.signer}/v1/{product}"
+        return SnpCertificates(
+            leaf=leaf,
+            chain=self._chains.get(
+                name, lambda: self._fetch(f"{folder}/cert_chain", "a certificate chain", read_chain)
+            ),
+            crl=self._crls.get(name, lambda: self._fetch(f"{folder}/crl", "a revocation list", read_crl)),
+        )
+
+    def _fetch(self, path: str, what: str, read: Callable[[bytes], object]) -> bytes:
+        answer = self._service.ask(path)
+        with self._service.reading(answer, what):
+            read(answer.body)
+        return answer.body
 
     def _vcek(self, report: SnpReport) -> tuple[bytes, SnpProduct]:
         if report.signer != "vcek" or not any(report.chip_id):
@@ -59,9 +79,14 @@ class KdsClient:
             raise checks.KDS_NO_CERTIFICATE.error(
                 f"a {report.signer.upper()} for the reported firmware levels", f"none, and {cause}"
             )
-        key = (report.product, report.chip_id, report.reported_tcb)
-        if cached := self._vceks.get(key):
-            return cached
+        # KDS certifies any levels that it is asked for, so made-up reports could fill the shelf.
+        return self._vceks.get(
+            f"{report.product or 'v2'}-{report.reported_tcb.hex()}-{report.chip_id.hex()}",
+            lambda: self._fetch_vcek(report),
+            earned=lambda vcek: _has_signed(vcek[0], report),
+        )
+
+    def _fetch_vcek(self, report: SnpReport) -> bytes:
         for product in (report.product,) if report.product else _PRODUCTS_OF_VERSION_2:
             hardware_id = report.chip_id[:8] if product == "Turin" else report.chip_id
             levels = tcb_levels(report.reported_tcb, product)
@@ -70,29 +95,25 @@ class KdsClient:
             if answer.status not in (400, 404):
                 break
         with self._service.reading(answer, "a VCEK"):
-            certificate = x509.load_der_x509_certificate(answer.body)
-            found = answer.body, _product_of(certificate)
-        self._vceks.put(key, found, certificate.not_valid_after_utc)
-        return found
+            _read_vcek(answer.body)
+        return answer.body
 
-    def _chain(self, folder: str) -> str:
-        if cached := self._chains.get(folder):
-            return cached
-        answer = self._service.ask(f"{folder}/cert_chain")
-        with self._service.reading(answer, "a certificate chain"):
-            chain = answer.body.decode()
-            until = min(entry.not_valid_after_utc for entry in x509.load_pem_x509_certificates(answer.body))
-        self._chains.put(folder, chain, until)
-        return chain
 
-    def _crl(self, folder: str) -> bytes:
-        if cached := self._crls.get(folder):
-            return cached
-        answer = self._service.ask(f"{folder}/crl")
-        with self._service.reading(answer, "a revocation list"):
-            crl, until = read_crl(answer.body)
-        self._crls.put(folder, crl, until)
-        return crl
+def _read_vcek(der: bytes) -> tuple[tuple[bytes, SnpProduct], datetime]:
+    certificate = x509.load_der_x509_certificate(der)
+    return (der, _product_of(certificate)), certificate.not_valid_after_utc
+
+
+def _has_signed(vcek: bytes, report: SnpReport) -> bool:
+    """Decides only what is worth keeping. The verdict is the verifier's."""
+    try:
+        key = x509.load_der_x509_certificate(vcek).public_key()
+        if not isinstance(key, ec.EllipticCurvePublicKey):
+            return False
+        key.verify(encode_dss_signature(*report.signature), report.signed, ec.ECDSA(hashes.SHA384()))
+    except (InvalidSignature, UnsupportedAlgorithm, ValueError):
+        return False
+    return True
 
 
 def _product_of(certificate: x509.Certificate) -> SnpProduct:

@@ -12,7 +12,8 @@ from cryptography import x509
 
 from sealgate.documents.files import read_text
 from sealgate.endorse import checks
-from sealgate.endorse.cache import Cache
+from sealgate.endorse.config import VendorConfig
+from sealgate.endorse.recent import Recent
 from sealgate.endorse.service import Service
 from sealgate.errors import InputError
 from sealgate.evidence.types import DeviceEvidence, GpuArch, NrasAnswer
@@ -25,15 +26,17 @@ _Jwk = dict[str, Any]
 
 
 class NrasClient:
-    def __init__(self, url: str, service_key_file: Path | None) -> None:
+    def __init__(self, config: VendorConfig) -> None:
+        service_key_file = config.nras_service_key_file
         self._headers = {"Authorization": f"Bearer {_read_key(service_key_file)}"} if service_key_file else {}
         self._service = Service(
-            url,
+            config,
+            config.nras_url,
             unreachable=checks.NRAS_UNREACHABLE,
             bad_answer=checks.NRAS_BAD_ANSWER,
             max_bytes=_MAX_ANSWER_BYTES,
         )
-        self._keys: Cache[_Jwk] = Cache(max_age=3600, max_entries=64)
+        self._keys: Recent[_Jwk] = Recent(max_age=3600, max_entries=64)
 
     def close(self) -> None:
         self._service.close()

@@ -3,15 +3,13 @@
 import json
 import re
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from urllib.parse import unquote
-
-from cryptography import x509
 
 from sealgate.endorse import checks
 from sealgate.endorse.cache import Cache
-from sealgate.endorse.config import INTEL_PCS_URL
-from sealgate.endorse.crl import read_crl
+from sealgate.endorse.config import INTEL_PCS_URL, VendorConfig
+from sealgate.endorse.crl import read_chain, read_crl
 from sealgate.endorse.service import Answer, Service
 from sealgate.evidence.types import TdxCollateral
 
@@ -28,41 +26,45 @@ class _Signed:
     text: str
     signature: bytes
     chain: str
-    valid_until: datetime
 
 
-def _service(url: str) -> Service:
+def _service(config: VendorConfig, url: str) -> Service:
     return Service(
-        url, unreachable=checks.PCS_UNREACHABLE, bad_answer=checks.PCS_BAD_ANSWER, max_bytes=_MAX_ANSWER_BYTES
+        config,
+        url,
+        unreachable=checks.PCS_UNREACHABLE,
+        bad_answer=checks.PCS_BAD_ANSWER,
+        max_bytes=_MAX_ANSWER_BYTES,
     )
 
 
 class PcsClient:
-    def __init__(self, url: str) -> None:
-        self._service = _service(url)
-        self._root_crl_service = _service(ROOT_CRL_HOST)
-        self._is_intel = url == INTEL_PCS_URL
-        self._cache: Cache[TdxCollateral] = Cache(max_age=3600, max_entries=64)
+    def __init__(self, config: VendorConfig, cache: Cache) -> None:
+        self._service = _service(config, config.pcs_url)
+        self._root_crl_service = _service(config, ROOT_CRL_HOST)
+        self._is_intel = config.pcs_url == INTEL_PCS_URL
+        # Intel answers only for its own few dozen FMSPCs, so forged quotes cannot fill this shelf.
+        self._collateral = cache.shelf("tdx-collateral", _read_collateral, refresh_after=3600, limit=256)
 
     def close(self) -> None:
         self._service.close()
         self._root_crl_service.close()
 
     def collateral(self, fmspc: bytes, pck_ca: str) -> TdxCollateral:
-        if cached := self._cache.get((fmspc, pck_ca)):
-            return cached
+        return self._collateral.get(f"{fmspc.hex()}-{pck_ca}", lambda: self._fetch(fmspc, pck_ca))
+
+    def _fetch(self, fmspc: bytes, pck_ca: str) -> bytes:
         tcb = self._signed(f"tcb?fmspc={fmspc.hex()}&update=standard", "tcbInfo", "TCB-Info")
         enclave = self._signed("qe/identity?update=standard", "enclaveIdentity", "Enclave-Identity")
 
         answer = self._service.ask(f"/sgx/certification/v4/pckcrl?ca={pck_ca}&encoding=der")
         with self._service.reading(answer, "a revocation list"):
-            pck_crl, pck_crl_until = read_crl(answer.body)
-            pck_chain, pck_chain_until = _issuer_chain(answer, "PCK-CRL")
-        root_crl, root_crl_until = self._root_crl()
+            pck_crl, _ = read_crl(answer.body)
+            pck_chain = _issuer_chain(answer, "PCK-CRL")
 
-        collateral = TdxCollateral(
+        return TdxCollateral(
             pck_crl_issuer_chain=pck_chain,
-            root_ca_crl=root_crl,
+            root_ca_crl=self._root_crl(),
             pck_crl=pck_crl,
             tcb_info_issuer_chain=tcb.chain,
             tcb_info=tcb.text,
@@ -70,37 +72,46 @@ class PcsClient:
             qe_identity_issuer_chain=enclave.chain,
             qe_identity=enclave.text,
             qe_identity_signature=enclave.signature,
-        )
-        until = min(tcb.valid_until, enclave.valid_until, pck_crl_until, pck_chain_until, root_crl_until)
-        self._cache.put((fmspc, pck_ca), collateral, until)
-        return collateral
+        ).to_json()
 
     def _signed(self, path: str, member: str, subject: str) -> _Signed:
         answer = self._service.ask(f"/tdx/certification/v4/{path}")
         with self._service.reading(answer, f"a signed `{member}`"):
             body = answer.body.decode()
-            document = json.loads(body)
-            chain, chain_until = _issuer_chain(answer, subject)
-            until = min(chain_until, datetime.fromisoformat(document[member]["nextUpdate"]))
-            return _Signed(_member_text(body, member), bytes.fromhex(document["signature"]), chain, until)
+            signature = bytes.fromhex(json.loads(body)["signature"])
+            text = _member_text(body, member)
+            _next_update(text)
+            return _Signed(text, signature, _issuer_chain(answer, subject))
 
-    def _root_crl(self) -> tuple[bytes, datetime]:
+    def _root_crl(self) -> bytes:
         answer = None if self._is_intel else self._service.ask("/sgx/certification/v4/rootcacrl")
         if answer is None or answer.status == 404:
             answer = self._root_crl_service.ask(_ROOT_CRL_PATH)
         with self._service.reading(answer, "a revocation list"):
-            return read_crl(answer.body)
+            return read_crl(answer.body)[0]
 
 
-def _issuer_chain(answer: Answer, subject: str) -> tuple[str, datetime]:
-    """The PEM chain and when it expires. The header's `SGX-` prefix comes and goes between versions."""
+def _read_collateral(data: bytes) -> tuple[TdxCollateral, datetime]:
+    found = TdxCollateral.model_validate_json(data)
+    chains = (found.pck_crl_issuer_chain, found.tcb_info_issuer_chain, found.qe_identity_issuer_chain)
+    return found, min(
+        *(read_chain(chain.encode())[1] for chain in chains),
+        *(read_crl(crl)[1] for crl in (found.root_ca_crl, found.pck_crl)),
+        *(_next_update(text) for text in (found.tcb_info, found.qe_identity)),
+    )
+
+
+def _next_update(text: str) -> datetime:
+    return datetime.fromisoformat(json.loads(text)["nextUpdate"]).astimezone(UTC)
+
+
+def _issuer_chain(answer: Answer, subject: str) -> str:
+    """The PEM chain. The header's `SGX-` prefix comes and goes between versions."""
     name = f"{subject}-Issuer-Chain"
     header = answer.headers.get(name) or answer.headers.get(f"SGX-{name}")
     if not header:
         raise ValueError(f"no {name} header")
-    chain = unquote(header)
-    certificates = x509.load_pem_x509_certificates(chain.encode())
-    return chain, min(certificate.not_valid_after_utc for certificate in certificates)
+    return read_chain(unquote(header).encode())[0]
 
 
 def _member_text(body: str, wanted: str) -> str:

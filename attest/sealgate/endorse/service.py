@@ -1,23 +1,44 @@
-"""HTTP to one vendor, bounded in time, attempts and size."""
+"""HTTP to one vendor, bounded in time, attempts and size.
 
+A client makes one `Service` for each address, with two checks of its own, and closes it at the end:
+
+    service = Service(config, config.kds_url, unreachable=KDS_UNREACHABLE, bad_answer=KDS_BAD_ANSWER,
+                      max_bytes=64 << 10)
+    answer = service.ask("/vcek/v1/Milan/crl")
+    with service.reading(answer, "a revocation list"):
+        crl, valid_until = read_crl(answer.body)
+
+Whatever can be used twice goes through a shelf of `sealgate.endorse.cache`.
+"""
+
+import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from pathlib import Path
 
 import httpx2
 from cryptography import x509
 
 from sealgate import __version__
-from sealgate.endorse.config import is_loopback
-from sealgate.errors import Check
+from sealgate.documents.files import read_text
+from sealgate.endorse import checks
+from sealgate.endorse.config import VendorConfig, is_loopback
+from sealgate.errors import Check, InputError
 
 DEADLINE_SECONDS = 30.0
 _CONNECT_SECONDS = 5.0
 _PAUSES = (0.25, 0.75)  # between attempts
 _RATE_LIMIT_PAUSE = 10.0  # KDS's pace, for a 429 that names none
+_LONGEST_SILENCE = 300.0  # so that one wild `Retry-After` cannot shut a vendor out for days
 _SHOWN_BODY_BYTES = 200
+
+# What parsing a vendor's document can raise.
+PARSE_ERRORS = (ValueError, LookupError, TypeError, OverflowError, RecursionError, x509.InvalidVersion)
 
 
 @dataclass(frozen=True)
@@ -30,7 +51,14 @@ class Answer:
 
 
 class Service:
-    def __init__(self, base_url: str, *, unreachable: Check, bad_answer: Check, max_bytes: int) -> None:
+    """Thread-safe. Takes its proxy and CAs from `config`, and asks nothing if `endorsements_dir` is set."""
+
+    def __init__(
+        self, config: VendorConfig, base_url: str, *, unreachable: Check, bad_answer: Check, max_bytes: int
+    ) -> None:
+        self._config = config
+        self._private_cas = _read_cas(config.ca_file) if config.ca_file else None
+        self._silent_until = 0.0  # the end of the vendor's last `Retry-After`, for all callers
         self._base_url = base_url
         self._unreachable = unreachable
         self._bad_answer = bad_answer
@@ -47,12 +75,7 @@ class Service:
         """Made on first use, so that a bad proxy setting troubles only the vendors that are behind it."""
         with self._lock:
             try:
-                self._client = self._client or httpx2.Client(
-                    headers={"User-Agent": f"sealgate/{__version__}"},
-                    follow_redirects=False,
-                    # With a transport of its own, the client ignores the environment's proxies.
-                    transport=httpx2.HTTPTransport() if is_loopback(self._base_url) else None,
-                )
+                self._client = self._client or self._new_client()
             except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
                 # The message could quote a proxy's password.
                 raise self._unreachable.error(
@@ -60,34 +83,75 @@ class Service:
                 ) from None
             return self._client
 
-    def ask(self, path: str, *, json: object = None, headers: Mapping[str, str] | None = None) -> Answer:
-        """GET, or POST if there is `json`. Outages are tried again; any other status is returned."""
+    def _new_client(self) -> httpx2.Client:
+        tls = httpx2.create_ssl_context()
+        if self._private_cas:
+            tls.load_verify_locations(cadata=self._private_cas)
+        # With a transport of its own, the client ignores the environment's proxies.
+        transport = None
+        if is_loopback(self._base_url):
+            transport = httpx2.HTTPTransport(verify=tls)
+        elif url := self._config.proxy_url:
+            proxy = httpx2.Proxy(url, ssl_context=tls if url.lower().startswith("https:") else None)
+            transport = httpx2.HTTPTransport(verify=tls, proxy=proxy)
+        return httpx2.Client(
+            headers={"User-Agent": f"sealgate/{__version__}"},
+            follow_redirects=False,
+            verify=tls,
+            transport=transport,
+        )
+
+    def ask(
+        self,
+        path: str,
+        *,
+        json: object = None,
+        content: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Answer:
+        """GET, or POST of `json` or `content`. Outages are tried again; any other status is returned."""
         url = self._base_url + path
+        if self._config.endorsements_dir:
+            raise checks.OFFLINE.error("only what can be carried in", f"a need to ask {url}")
         deadline = time.monotonic() + DEADLINE_SECONDS
-        for pause in (*_PAUSES, DEADLINE_SECONDS):
-            try:
-                answer = self._ask_once(url, json, headers, deadline)
-            except httpx2.TransportError as error:
-                problem = f"{type(error).__name__}: {error}"
-            except httpx2.DecodingError:
-                raise self._bad_answer.error(f"an answer from {url}", "broken compression") from None
-            else:
-                if answer.status < 500 and answer.status not in (408, 429):
-                    return answer
-                problem = f"HTTP {answer.status}"
-                if answer.status == 429:
-                    pause = max(pause, _retry_after(answer))
+        problem = "an earlier answer"
+        for pause in (0.0, *_PAUSES):
+            silence = self._silent_until - time.monotonic()
+            pause = max(pause, silence)
             if time.monotonic() + pause >= deadline:
                 break
-            time.sleep(pause)
+            if pause:
+                time.sleep(pause)
+            try:
+                answer = self._ask_once(url, json, content, headers, deadline)
+            except httpx2.TransportError as error:
+                problem = f"{type(error).__name__}: {error}"
+                continue
+            except httpx2.DecodingError:
+                raise self._bad_answer.error(f"an answer from {url}", "broken compression") from None
+            if answer.status < 500 and answer.status not in (408, 429):
+                return answer
+            problem = f"HTTP {answer.status}"
+            self._silent_until = max(self._silent_until, time.monotonic() + _retry_after(answer))
+        if (silence := self._silent_until - time.monotonic()) >= 1:
+            problem += f", which asks for a pause of {silence:.0f} s"
         raise self._unreachable.error(f"an answer from {url}", problem)
 
-    def _ask_once(self, url: str, json: object, headers: Mapping[str, str] | None, deadline: float) -> Answer:
+    def _ask_once(
+        self,
+        url: str,
+        json: object,
+        content: bytes | None,
+        headers: Mapping[str, str] | None,
+        deadline: float,
+    ) -> Answer:
         left = max(deadline - time.monotonic(), 0.001)
         timeout = httpx2.Timeout(left, connect=min(left, _CONNECT_SECONDS))
-        method = "GET" if json is None else "POST"
+        method = "GET" if json is None and content is None else "POST"
         body = bytearray()
-        with self._connected().stream(method, url, json=json, headers=headers, timeout=timeout) as response:
+        with self._connected().stream(
+            method, url, json=json, content=content, headers=headers, timeout=timeout
+        ) as response:
             for chunk in response.iter_bytes():
                 body += chunk
                 if len(body) > self._max_bytes:
@@ -108,10 +172,29 @@ class Service:
             raise self._bad_answer.error(expected, observed)
         try:
             yield
-        except (ValueError, LookupError, TypeError, RecursionError, x509.InvalidVersion) as error:
+        except PARSE_ERRORS as error:
             raise self._bad_answer.error(expected, f"something else ({error})") from None
 
 
 def _retry_after(answer: Answer) -> float:
-    seconds = answer.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdecimal() else _RATE_LIMIT_PAUSE
+    """The pause that the vendor asks for, in seconds or as a date."""
+    text = answer.headers.get("Retry-After", "").strip()
+    try:
+        if text.isdecimal():
+            seconds = float(text)
+        else:
+            date = parsedate_to_datetime(text)
+            seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        seconds = _RATE_LIMIT_PAUSE if answer.status == 429 else 0.0
+    return min(seconds, _LONGEST_SILENCE)
+
+
+def _read_cas(path: Path) -> str:
+    # Bundles often name each CA in a comment, and `ssl` takes nothing but ASCII.
+    text = read_text(path).encode("ascii", errors="ignore").decode()
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError):
+        raise InputError(f"{path} must hold CA certificates as PEM, for `ca_file`") from None
+    return text
