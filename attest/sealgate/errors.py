@@ -113,9 +113,8 @@ def raise_if_any(failures: Iterable[Failure]) -> None:
 def printable(value: object) -> str:
     """Bounded text with no control characters, since observed values come from the other side."""
     text = value.hex() if isinstance(value, bytes) else str(value)
-    if len(text) > _MAX_SHOWN_CHARS:
-        text = text[:_MAX_SHOWN_CHARS] + "..."
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: _MAX_SHOWN_CHARS + 1])
+    return shown if len(shown) <= _MAX_SHOWN_CHARS else shown[:_MAX_SHOWN_CHARS] + "..."
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from sealgate.log.notes import Signer
 from sealgate.log.writer import LogWriter
 from sealgate.policy import decide, load_policy
 from sealgate.protocol.archive import stored_bundle
+from sealgate.protocol.records import broker_origin
 from sealgate_server.broker.signing_key import load_signer
 from tests.support.attesting import failing
 from tests.support.cli import sealgate, sealgate_json
@@ -111,7 +112,7 @@ def test_a_rollback_is_found_through_the_other_side(logs, side):
 def test_a_history_that_the_broker_rewrote_is_found_through_the_server(site, logs):
     roll_back(logs.broker, 1)
     signer, decision = load_signer(site.broker_config.signing_key), site.decisions()[0]
-    with LogWriter(logs.broker, "sealgate/broker/main/default", signer) as log:
+    with LogWriter(logs.broker, broker_origin(site.broker_key, "main", "default"), signer) as log:
         for _ in site.decisions():
             log.append(decision.model_copy(update={"time": 0}).log_fields())
     with failing("log.fork"):
@@ -131,6 +132,20 @@ def test_a_server_log_that_the_broker_never_answered_proves_nothing(logs):
     roll_back(logs.server, 1)
     with failing("audit.unvouched"):
         logs.verify(logs.server)
+
+
+def test_a_boot_that_is_gone_from_the_brokers_folder_is_found(logs):
+    shutil.rmtree(logs.broker / "servers")
+    with failing("audit.missing-log"):
+        logs.verify(logs.broker)
+
+
+def test_a_signed_record_of_a_later_release_is_not_called_tampering(site, logs):
+    origin = broker_origin(site.broker_key, "main", "default")
+    with LogWriter(logs.broker, origin, load_signer(site.broker_config.signing_key)) as log:
+        log.append({"type": "novelty", "time": 0})
+    with failing("log.version"):
+        logs.verify()
 
 
 def test_a_later_format_is_not_called_tampering(logs, tmp_path):

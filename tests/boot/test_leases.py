@@ -163,3 +163,17 @@ def test_a_server_that_cannot_log_a_grant_does_not_use_it(site, monkeypatch):
         eventually(lambda: grants(site) >= 2)
         assert not site.state().ready
     assert site.engine_pids() == []
+
+
+def test_a_server_whose_log_is_kept_from_the_broker_gets_no_lease(site, monkeypatch):
+    monkeypatch.setattr(LogWriter, "lines_from", lambda *_: [])
+    with site.broker(), site.server():
+        site.wait_until(lambda state: state.checks == ["broker.unwitnessed"])
+    assert site.engine_pids() == []
+
+
+def test_a_backlog_larger_than_one_upload_is_handed_over_before_the_lease_begins(site, monkeypatch):
+    monkeypatch.setattr("sealgate_server.boot.journal.MAX_UPLOAD_BYTES", 1)
+    with site.broker(), site.server():
+        site.wait_until(ready)
+    assert not any(record["type"] == "failure" for record in site.server_records())

@@ -67,6 +67,20 @@ def test_an_unfit_or_forged_server_cannot_be_approved(site, table, change, code)
     assert load_policy(site.policy).allow == ()
 
 
+def test_approving_a_new_image_keeps_the_owners_limits(site):
+    knock(site)
+    assert "any machine like this one, with no expiry" in approve(site, "--yes").stderr
+    with editing(site.policy) as policy:
+        policy["allow"][0].update(expires="2999-01-01", lease="10m")
+        policy["allow"][0]["tdx"]["hardware_ids"] = ["ab" * 16]
+    knock(site, "simulate", fault="wrong-measurement")
+    latest = site.decisions()[-1].identity_digest.hex()
+    assert "the listed machines, until 2999-01-01" in approve(site, latest, "--yes").stderr
+    old, new = load_policy(site.policy).allow
+    assert (new.expires, new.lease, len(new.tdx.hardware_ids)) == (old.expires, 600, 1)
+    assert knock(site, "simulate", fault="wrong-measurement")[1] == "granted"
+
+
 def test_a_servers_words_stay_text_on_the_terminal_and_in_the_policy(site):
     url = 'http://127.0.0.1/"\x1b[2K\u202e"\n[[allow]]'
     knock(site, "engine", url=url)
@@ -85,7 +99,13 @@ def test_a_new_customer_gets_a_token_that_is_not_stored(site):
 
 def test_revoking_needs_a_known_name(site):
     config = ("--config", site.layout.broker_config)
-    for arguments in ((), ("--customer", "defualt"), ("--model", "00" * 32), ("--machine", "xyz")):
+    for arguments in (
+        (),
+        ("--customer", "defualt"),
+        ("--model", "00" * 32),
+        ("--machine", "abcd"),
+        ("--customer", "default", "--machine", ""),
+    ):
         assert sealgate("broker", "revoke", *arguments, *config).returncode == 2
     assert sealgate("broker", "revoke", "--customer", "default", *config).returncode == 0
     assert knock(site)[1] == "revoked"

@@ -1,5 +1,6 @@
 """Who gets a key, over real HTTP, with the production verifiers and the simulated vendors."""
 
+import base64
 import errno
 import json
 import os
@@ -11,7 +12,7 @@ import pytest
 from sealgate.evidence.types import DeviceEvidence
 from sealgate.log.notes import Signer
 from sealgate.policy import load_policy, verify_bundle
-from sealgate.protocol.messages import MAX_MESSAGE_BYTES, LogLines, LogRequest
+from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, LogLines, LogRequest
 from sealgate_server.boot.attester import collect
 from sealgate_server.boot.identity import make_keys
 from sealgate_server.broker import challenges, quota
@@ -20,7 +21,7 @@ from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.revoking import add_revocation
 from sealgate_server.broker.signing_key import load_signer
 from sealgate_server.serve import hardware_for
-from tests.support.site import Site, check_ids, editing
+from tests.support.site import NO_LINES, Site, check_ids, editing
 
 
 @pytest.fixture
@@ -278,3 +279,46 @@ def test_strangers_and_bad_requests_are_counted_and_not_logged(site, monkeypatch
     assert list(answers.values()) == [401, 400, 413, 404, 429]
     assert all(turned_away(site, reason) for reason in answers)
     assert site.decisions() == []
+
+
+@pytest.mark.parametrize("content", [None, "", "# all gone\n"])
+def test_an_emptied_or_removed_policy_denies_and_a_typing_error_does_not_bring_it_back(site, content):
+    site.policy.unlink() if content is None else site.policy.write_text(content)
+    assert refused(site, site.attestation()[1])
+    site.policy.write_text("version = 1\n[[alow]]\n")
+    assert refused(site, site.attestation()[1])
+    metrics = httpx2.get(f"{site.broker_metrics_url}/metrics", trust_env=False).text
+    assert 'sealgate_broker_file_broken{file="policy"} 1.0' in metrics
+
+
+def test_the_log_of_a_server_without_a_grant_is_not_stored(site):
+    site.change_rule(expires="2020-01-01")
+    assert refused(site, site.attestation()[1], log=LogLines(start=0, lines=("x\n",))) == ["policy.expired"]
+    assert list(site.broker_config.log_dir.rglob("servers")) == []
+
+
+def test_a_bug_in_the_decision_is_a_logged_refusal(site, monkeypatch):
+    monkeypatch.setattr("sealgate_server.broker.release.decide", lambda *_, **__: 1 / 0)
+    assert refused(site, site.attestation()[1]) == ["broker.internal"]
+
+
+def with_identity(site, **fields):
+    config = site.server_config
+    identity = json.loads(make_keys(config, site.digest).identity) | fields
+    return collect(hardware_for(config), json.dumps(identity), site.challenge())
+
+
+def test_a_long_list_of_odd_settings_is_an_ordinary_refusal(site):
+    unsafe = {f"{number}" + "\x7f\u00e9" * 40: "x" * 100 for number in range(100)}
+    assert set(refused(site, with_identity(site, unsafe=unsafe))) == {"identity.unsafe"}
+
+
+def test_requests_that_would_be_costly_or_cannot_be_answered_are_malformed(site):
+    keys, attestation = site.attestation()
+    good = base64.b64encode(keys.wrapping.public_bytes)
+    low_order = base64.b64encode(keys.wrapping.public_bytes[:-32] + bytes(32))
+    request = AttestRequest(version=1, attestation=attestation, log=NO_LINES).to_json()
+    many_keys = json.dumps(dict.fromkeys(range(60_000), 0))
+    for body, cause in ((request.replace(good, low_order), "ML-KEM-768"), (many_keys, "50,000 values")):
+        response = site.post("/v1/attest", body)
+        assert (response.status_code, cause in response.text) == (400, True), response.text

@@ -45,4 +45,5 @@ def test_a_fault_is_refused_logged_and_starts_no_engine(tmp_path, tee, fault):
         assert {(each.outcome, check_ids(each)[0]) for each in decisions} == {("refused", FAULTS[fault][1])}
         assert "unsealing" not in stages
     assert FAULTS[fault][1] in server_log.read_text()
-    assert len(verify_logs([deployment], VerifierKey.load(key_file), allow_simulated=True)) == 3
+    logs = verify_logs([deployment], VerifierKey.load(key_file), allow_simulated=True)
+    assert [log.vouched for log in logs] == ([True] * 3 if fault == "tampered-weights" else [True, False])

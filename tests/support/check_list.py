@@ -21,8 +21,9 @@ _HEAD = """\
 | 4 | `not-allowed` | it is genuine, and the policy does not accept it |
 | 5 | `could-not-check` | something needed for a verdict is missing, expired or unreachable |
 
-With `--json`, a refusal has `verdict` and `failures`, each with `id`, `kind`, `message`, `expected`, `observed` and
-`next_step`. If checks of several kinds fail, the lowest code wins. Ids are stable; texts may change.
+With `--json`, a refusal has `verdict` and `failures`, each with `id`, `kind`, `message`, `expected`,
+`observed` and `next_step`. If checks of several kinds fail, the lowest code wins. Ids are stable; texts may
+change.
 
 | Id | Code | Fails when | Next step |
 |---|---|---|---|

@@ -14,6 +14,12 @@ OTHER_BROKER = Check(
     "The server pinned another broker's key",
     "Check that --key is the key of the broker that this server used.",
 )
+MISSING_LOG = Check(
+    "audit.missing-log",
+    Kind.NOT_GENUINE,
+    "The broker witnessed a server's log that is not among these",
+    "Give the broker's whole log folder, with its `servers` folders.",
+)
 UNVOUCHED = Check(
     "audit.unvouched",
     Kind.COULD_NOT_CHECK,

@@ -66,8 +66,8 @@ def identify(folder: Path) -> BrokerLog | ServerLog | None:
         return None
     where = f"line 1 of {folder / RECORDS_FILE}"
     match parse_record(fields, where):
-        case BrokerOpened(replica=replica, customer=customer):
-            return BrokerLog(folder, broker_origin(replica, customer), customer)
+        case BrokerOpened(key=key, replica=replica, customer=customer):
+            return BrokerLog(folder, broker_origin(VerifierKey.parse(key), replica, customer), customer)
         case Booted(identity=identity):
             digest = binding.identity_digest(identity)
             return ServerLog(folder, server_origin(digest), parse_identity(identity), digest)

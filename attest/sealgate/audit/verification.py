@@ -15,7 +15,7 @@ from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import Checkpoint, VerifierKey
 from sealgate.log.reader import check_contains, has_torn_line, read_log
 from sealgate.protocol.identity import parse_identity
-from sealgate.protocol.records import Answered, AnyRecord, Booted, Decision, Served, record_of
+from sealgate.protocol.records import Answered, AnyRecord, Booted, Decision, Served, record_of, server_origin
 
 
 @dataclass
@@ -28,6 +28,7 @@ class LogSummary:
     outcomes: Counter[str] = field(default_factory=Counter)
     requests: int = 0
     simulated: bool = False
+    vouched: bool = True  # False for a server that never got a grant: its records are only its own word
     torn_last_line: bool = False  # a write that a crash cut short; it was never acknowledged
 
 
@@ -52,6 +53,9 @@ class _Audit:
         self.failures: list[Failure] = []
         self._witnessed: dict[str, set[Checkpoint]] = defaultdict(set)  # by origin
         self._named_by_broker: set[bytes] = set()
+        self._given: set[str] = set()  # origins
+        self._granted: set[bytes] = set()
+        self._copied_by_broker: set[str] = set()  # origins
 
     @contextmanager
     def _collecting(self) -> Iterator[None]:
@@ -64,6 +68,8 @@ class _Audit:
     def read(self, folder: Path) -> None:
         with self._collecting():
             log = identify(folder)
+            if log is not None:
+                self._given.add(log.origin)
             if isinstance(log, BrokerLog):
                 self.reads.append(self._read_broker(log))
             elif log is not None:
@@ -73,6 +79,11 @@ class _Audit:
         if note is not None:
             checkpoint = Checkpoint.open(note, key)
             self._witnessed[checkpoint.origin].add(checkpoint)
+
+    def _heard_of(self, identity_digest: bytes, outcome: str) -> None:
+        self._named_by_broker.add(identity_digest)
+        if outcome == "granted":
+            self._granted.add(identity_digest)
 
     def _read_broker(self, log: BrokerLog) -> _Read:
         read = _Read(log, self._broker_key, LogSummary(str(log.folder), log.origin, "broker"))
@@ -85,7 +96,9 @@ class _Audit:
             for digest in set(record.blobs.values()) - intact:
                 blobs.get(digest)
                 intact.add(digest)
-            self._named_by_broker.add(record.identity_digest)
+            self._heard_of(record.identity_digest, record.outcome)
+            if record.server_checkpoint is not None:
+                self._copied_by_broker.add(server_origin(record.identity_digest))
             identity = parse_identity(blobs.get(record.blobs["identity"]).decode())
             self._witness(record.server_checkpoint, VerifierKey.parse(identity.keys.signing))
         return read
@@ -105,11 +118,13 @@ class _Audit:
                 answer = record.answer.open(self._broker_key, identity=log.identity_digest, session=None)
                 read.summary.outcomes[answer.outcome] += 1
                 read.summary.simulated |= answer.simulated
-                self._named_by_broker.add(log.identity_digest)
+                self._heard_of(log.identity_digest, answer.outcome)
                 self._witness(answer.checkpoint, self._broker_key)
         return read
 
     def reconcile(self) -> None:
+        for origin in sorted(self._copied_by_broker - self._given):
+            self.failures.append(checks.MISSING_LOG.failure(origin, "no such log"))
         longest: dict[str, _Read] = {}
         for read in self.reads:
             with self._collecting():
@@ -135,8 +150,10 @@ class _Audit:
         for checkpoint in checkpoints:
             root_there = read.roots[checkpoint.size - 1] if checkpoint.size <= len(read.roots) else None
             check_contains(checkpoint, len(read.roots), root_there, log.folder)
-        if isinstance(log, ServerLog) and log.identity_digest not in self._named_by_broker:
-            raise checks.UNVOUCHED.error("an answer or a decision", f"none for {log.folder}")
+        if isinstance(log, ServerLog):
+            if log.identity_digest not in self._named_by_broker:
+                raise checks.UNVOUCHED.error("an answer or a decision", f"none for {log.folder}")
+            summary.vouched = log.identity_digest in self._granted
 
 
 def verify_logs(paths: Iterable[Path], broker_key: VerifierKey, *, allow_simulated: bool) -> list[LogSummary]:

@@ -14,6 +14,7 @@ from sealgate.errors import InputError, printable
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MAX_PROBLEMS_SHOWN = 5
+_MAX_PROBLEMS_READ = 1000
 _PASTING_SLIPS = {
     "(?m)^```": "The file has a Markdown fence (```); remove those lines.",
     "[\u201c\u201d\u2018\u2019]": "The file has curly quotes; TOML needs straight ones.",
@@ -55,6 +56,8 @@ def parse_json(model: type[_Model], data: bytes | str, source: object) -> _Model
 
 def describe(model: type[BaseModel], error: ValidationError) -> str:
     """What is wrong and where, without the values."""
+    if error.error_count() > _MAX_PROBLEMS_READ:
+        return f"it is another kind of document ({error.error_count():,} keys or values are wrong)"
     problems = []
     # A misspelt key also shows as a missing one, and the misspelling is the cause.
     found = sorted(error.errors(include_input=False), key=lambda item: item["type"] != "extra_forbidden")

@@ -1,12 +1,18 @@
 """The revocations file. A match is the one refusal that stops a running server."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from sealgate.documents.model import Document, Hex, ModelDigest, Name
 from sealgate.evidence.claims import Claims
 from sealgate.policy import checks
+
+
+def _hardware_id(value: bytes) -> bytes:
+    if len(value) not in (16, 64) or not any(value):
+        raise ValueError("must be a PPID (32 hex digits) or a chip id (128), and not all zeros")
+    return value
 
 
 class Revocation(Document):
@@ -14,7 +20,7 @@ class Revocation(Document):
 
     customer: Name | None = None
     model: ModelDigest | None = None
-    machine: Hex | None = None  # the CPU's hardware id
+    machine: Annotated[Hex, AfterValidator(_hardware_id)] | None = None
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:

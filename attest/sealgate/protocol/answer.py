@@ -13,7 +13,13 @@ from sealgate.protocol.binding import labelled
 Outcome = Literal["granted", "refused", "revoked"]
 
 
-class Lease(Document):
+class _Extensible(Document):
+    """A newer broker may add fields. It raises `version` for one that a server must not ignore."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Lease(_Extensible):
     """Without `seconds` it lasts as long as the boot; without `renew_every` it is not renewed."""
 
     seconds: Seconds | None = None
@@ -21,17 +27,14 @@ class Lease(Document):
     expires_at: int | None = None  # on the broker's clock, for clients
 
 
-class Grant(Document):
+class Grant(_Extensible):
     lease: Lease
     workload: str
     bundle_digest: Hex32
     wrapped_key_digest: Hex32  # the key itself travels beside the answer, which is logged and published
 
 
-class Answer(Document):
-    # A newer broker may add fields; it raises `version` for one that a server must not ignore.
-    model_config = ConfigDict(extra="ignore")
-
+class Answer(_Extensible):
     version: Literal[1]
     session_nonce: Hex32
     identity_digest: Hex32

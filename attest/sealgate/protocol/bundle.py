@@ -50,7 +50,8 @@ class Bundle(Attestation):
 
     @property
     def digest(self) -> bytes:
-        document = self.model_dump(mode="json", exclude_none=True)
+        # Without defaults, so that a field added later does not change the digests of old bundles.
+        document = self.model_dump(mode="json", exclude_defaults=True)
         canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
         return binding.digest_of("bundle", canonical.encode())
 

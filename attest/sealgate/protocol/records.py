@@ -5,18 +5,19 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from sealgate.documents.model import Base64, Document, Hex32, ModelDigest, Name
-from sealgate.errors import Failure
+from sealgate.errors import Failure, NotGenuine
 from sealgate.log import checks
+from sealgate.log.notes import VerifierKey
 from sealgate.log.reader import Entry
 from sealgate.protocol.answer import Lease, Outcome, SignedAnswer
-from sealgate.protocol.identity import IdentityText
+from sealgate.protocol.identity import IdentityText, KeyText
 
 LOG_VERSION = 1
 SERVER_COPIES_FOLDER = "servers"
 
 
-def broker_origin(replica: str, customer: str) -> str:
-    return f"sealgate/broker/{replica}/{customer}"
+def broker_origin(key: VerifierKey, replica: str, customer: str) -> str:
+    return f"sealgate/broker/{key.public_bytes[:16].hex()}/{replica}/{customer}"
 
 
 def server_origin(identity_digest: bytes) -> str:
@@ -33,6 +34,7 @@ class Record(Document):
 class BrokerOpened(Record):
     type: Literal["broker"] = "broker"
     version: int
+    key: KeyText
     replica: Name
     customer: Name
 
@@ -106,4 +108,8 @@ def parse_record(fields: dict[str, object], where: str) -> AnyRecord:
 
 
 def record_of(entry: Entry) -> AnyRecord:
-    return parse_record(entry.fields, entry.where)
+    """The entry is signed, so what we cannot read is a newer release's record and not tampering."""
+    try:
+        return parse_record(entry.fields, entry.where)
+    except NotGenuine:
+        raise checks.VERSION.error("a record that this release knows", f"another at {entry.where}") from None

@@ -1,6 +1,6 @@
 """The model key in transit: HPKE with ML-KEM-768 + X25519, to a key that exists only in the VM's memory."""
 
-from cryptography.exceptions import InvalidTag
+from cryptography.exceptions import InternalError, InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -21,7 +21,10 @@ def _recipient(public_bytes: bytes) -> hpke.MLKEM768X25519PublicKey:
 
 def checked_wrapping_key(public_bytes: bytes) -> bytes:
     """Raises ValueError unless a key can be wrapped to these bytes."""
-    _recipient(public_bytes)
+    try:
+        _SUITE.encrypt(b"", _recipient(public_bytes))  # only this finds an X25519 point of low order
+    except (ValueError, InternalError):
+        raise ValueError("is not an ML-KEM-768 public key followed by an X25519 one") from None
     return public_bytes
 
 

@@ -12,7 +12,7 @@ from sealgate.protocol import binding, checks
 from sealgate.protocol.answer import Answer, Grant, Lease, SignedAnswer
 from sealgate.protocol.bundle import Attestation, Published
 from sealgate.protocol.identity import parse_identity
-from sealgate.protocol.messages import AttestReply, AttestRequest, LogLines
+from sealgate.protocol.messages import AttestReply, AttestRequest, LogLines, LogRequest
 from sealgate_server.boot.broker_client import BrokerClient
 from sealgate_server.boot.identity import BootKeys
 
@@ -61,6 +61,11 @@ class Attester:
         if answer.grant is None:
             return Round(reply.answer, answer, None)
         return Round(reply.answer, answer, self._open(attestation, reply, answer.grant, answer.issued_at))
+
+    async def send_log(self, log: LogLines) -> int:
+        """How many of our records the broker says, with its signature, that it holds."""
+        reply = await self._broker.send_log(LogRequest(version=1, identity=self._keys.identity, log=log))
+        return reply.open(self._broker_key, self._keys.identity_digest)
 
     def _open(self, attestation: Attestation, reply: AttestReply, grant: Grant, issued_at: int) -> Release:
         wrapped = reply.wrapped_key or b""

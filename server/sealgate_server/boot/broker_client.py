@@ -64,7 +64,8 @@ class BrokerClient:
             },
             verify=_trusting(link.certificate),
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx2.Limits(max_keepalive_connections=0),  # calls are minutes apart
+            # Long enough that the calls of one round reach the same replica, and no longer.
+            limits=httpx2.Limits(keepalive_expiry=_CONNECT_SECONDS),
             trust_env=not is_loopback(urlsplit(link.url).hostname or ""),
         )
 
@@ -77,8 +78,8 @@ class BrokerClient:
     async def attest(self, request: AttestRequest) -> AttestReply:
         return await self._post("/v1/attest", request.to_json(), AttestReply)
 
-    async def send_log(self, request: LogRequest) -> int:
-        return (await self._post("/v1/log", request.to_json(), LogReply)).witnessed
+    async def send_log(self, request: LogRequest) -> LogReply:
+        return await self._post("/v1/log", request.to_json(), LogReply)
 
     async def _post(self, route: str, body: bytes, reply: type[_Reply]) -> _Reply:
         url, content = self._url + route, bytearray()

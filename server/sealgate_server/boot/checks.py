@@ -14,3 +14,9 @@ TOKEN = Check(
     "The broker does not know this customer token",
     "Get a token from `sealgate broker add-customer`, put it in `broker.token_file`, and restart the server.",
 )
+UNWITNESSED = Check(
+    "broker.unwitnessed",
+    Kind.COULD_NOT_CHECK,
+    "The broker did not take the server's log, so its grant is not used",
+    "The broker's output says why. If the log in `state_dir` was changed, restart the server.",
+)

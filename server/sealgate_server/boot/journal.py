@@ -5,9 +5,12 @@ import hmac
 import logging
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from sealgate.errors import Refusal, SealgateError
 from sealgate.log.writer import LogWriter
@@ -22,6 +25,7 @@ from sealgate.protocol.records import (
     StageEntered,
     server_origin,
 )
+from sealgate_server.boot import checks
 from sealgate_server.boot.identity import BootKeys
 from sealgate_server.process import error_fields
 from sealgate_server.status import Stage, Status, lease_clock
@@ -113,9 +117,23 @@ class Journal:
     def _opaque(self, tenant: str) -> str:
         return hmac.digest(self._tenant_secret, labelled("tenant", tenant.encode()), "sha256")[:8].hex()
 
+    async def size(self) -> int:
+        """Including the records that are still on their way to the disk."""
+        return await asyncio.wrap_future(self._thread.submit(lambda: self._writer.size))
+
     async def unwitnessed(self) -> LogLines:
         start = min(self.witnessed, self._writer.size)
-        lines = await asyncio.wrap_future(
-            self._thread.submit(self._writer.lines_from, start, MAX_UPLOAD_BYTES)
-        )
-        return LogLines(start=start, lines=tuple(lines))
+        reading = self._thread.submit(self._writer.lines_from, start, MAX_UPLOAD_BYTES)
+        try:
+            return LogLines(start=start, lines=tuple(await asyncio.wrap_future(reading)))
+        except (OSError, ValidationError):  # a broken disk must not keep a revocation away
+            return LogLines(start=start, lines=())
+
+    async def hand_over(self, size: int, send: Callable[[LogLines], Awaitable[int]]) -> None:
+        """Returns once the broker holds the first `size` records."""
+        sent_from = set()
+        while self.witnessed < size:
+            if self.witnessed in sent_from:
+                raise checks.UNWITNESSED.error(f"{size} records at the broker", self.witnessed)
+            sent_from.add(self.witnessed)
+            self.witnessed = await send(await self.unwitnessed())

@@ -73,11 +73,14 @@ class LeaseKeeper:
         try:
             with suppress(SealgateError):  # a full disk must not keep a revocation away
                 await self._journal.record_requests()
+            logged = await self._journal.size()
             result = await self._attester.attest(await self._journal.unwitnessed())
             self._journal.witnessed = result.answer.witnessed
             if result.release is None:
                 self._turned_down(result, asked_at)
                 return None
+            # Else the operator could keep request counts from the broker, and still keep the lease.
+            await self._journal.hand_over(logged, self._attester.send_log)
             await self._journal.record(
                 Answered, asked_at=self._journal.uptime(asked_at), answer=result.signed
             )

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from sealgate.collect import Hardware
 from sealgate.errors import SealgateError
-from sealgate.protocol.messages import LogRequest
 from sealgate.protocol.records import Stopped
 from sealgate.sealed import Manifest
 from sealgate_server.boot.attester import Attester
@@ -35,8 +34,8 @@ class Boot:
         journal: Journal,
         status: Status,
     ) -> None:
-        self._keys, self._broker, self._journal = keys, broker, journal
-        self._lease = LeaseKeeper(Attester(keys, hardware, broker), journal, status)
+        self._attester, self._journal = Attester(keys, hardware, broker), journal
+        self._lease = LeaseKeeper(self._attester, journal, status)
         self._runner = ModelRunner(config, manifest, hardware, journal, status)
 
     async def run(self) -> None:
@@ -69,10 +68,7 @@ class Boot:
             await journal.record_requests()
             await journal.record(Stopped, reason="shutdown")
             async with asyncio.timeout(_LAST_UPLOAD_SECONDS):
-                while (log := await journal.unwitnessed()).lines:
-                    request = LogRequest(version=1, identity=self._keys.identity, log=log)
-                    journal.witnessed = await self._broker.send_log(request)
-                    if journal.witnessed == log.start:
-                        raise SealgateError("the broker did not take the records")
+                if journal.witnessed:  # the broker keeps no log of a server that never got a grant
+                    await journal.hand_over(await journal.size(), self._attester.send_log)
         except (SealgateError, TimeoutError) as error:
             _log.warning("the log's end is not witnessed", extra={"fields": {"error": str(error)}})

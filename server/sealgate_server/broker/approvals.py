@@ -4,13 +4,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from sealgate.audit import broker_logs, decisions_in
-from sealgate.errors import Failure, Kind, NotAllowed, Refusal
+from sealgate.documents.parsing import describe
+from sealgate.errors import Failure, InputError, Kind, NotAllowed, Refusal, raise_if_any
 from sealgate.evidence.claims import Claims
 from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import Asker, Policy, Rule, decide, verify_bundle
 from sealgate.policy.checks import BROKER_KEY
+from sealgate.policy.decision import mismatches, rules_for
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import propose_rule
 from sealgate.policy.revocations import Revocations
@@ -29,6 +33,7 @@ class WaitingServer:
     bundle: Bundle
     claims: Claims
     differences: tuple[Failure, ...]  # from the policy as it is now
+    nearest: Rule | None  # the rule that it differs from
 
     @property
     def id(self) -> str:
@@ -38,10 +43,27 @@ class WaitingServer:
         """Raises NotAllowed if no rule can let this server in."""
         if any(failure.id == BROKER_KEY.id for failure in self.differences):
             raise NotAllowed(self.differences)
-        identity = parse_identity(self.bundle.identity)
-        return propose_rule(
-            identity, self.claims, customer=self.customer, workload=workload, at=int(time.time())
-        )
+        identity, now = parse_identity(self.bundle.identity), int(time.time())
+        rule = propose_rule(identity, self.claims, customer=self.customer, workload=workload, at=now)
+        if self.nearest is not None:
+            rule = self._with_limits_of(self.nearest, rule)
+            raise_if_any(mismatches(rule, identity, self.claims, at=now))
+        return rule
+
+    def _with_limits_of(self, old: Rule, new: Rule) -> Rule:
+        """Approving a new image must not also lift the owner's expiry, lease or lists of machines."""
+        fields = new.model_dump() | old.model_dump(include={"expires", "lease", "renew_every"})
+        cpu, old_cpu = self.claims.cpu, old.tdx or old.snp
+        if old_cpu and old_cpu.hardware_ids:
+            listed = cpu.hardware_id in old_cpu.hardware_ids
+            fields[cpu.tee]["hardware_ids"] = old_cpu.hardware_ids if listed else [cpu.hardware_id]
+        if old.gpu.hardware_ids and self.claims.gpu:
+            own = [device.ueid for device in self.claims.gpu.devices]
+            fields["gpu"]["hardware_ids"] = old.gpu.hardware_ids if {*own} <= {*old.gpu.hardware_ids} else own
+        try:
+            return Rule.model_validate(fields)
+        except ValidationError as error:
+            raise InputError(f"no rule keeps the nearest one's limits: {describe(Rule, error)}") from None
 
 
 def _latest_verdicts(config: BrokerConfig, key: VerifierKey) -> Iterator[tuple[str, Decision, BlobStore]]:
@@ -72,5 +94,9 @@ def waiting_servers(config: BrokerConfig, policy: Policy, key: VerifierKey) -> l
         try:
             decide(bundle, policy, at=decision.time, asker=Asker(customer, key, Revocations(version=1)))
         except NotAllowed as error:
-            waiting.append(WaitingServer(customer, bundle, claims, error.failures))
+            identity = parse_identity(bundle.identity)
+            rules = rules_for(policy, identity.model, customer)
+            distances = [len(mismatches(rule, identity, claims, at=decision.time)) for rule in rules]
+            nearest = rules[distances.index(min(distances))] if rules else None
+            waiting.append(WaitingServer(customer, bundle, claims, error.failures, nearest))
     return waiting

@@ -20,3 +20,9 @@ REVOCATIONS = Check(
     "The broker cannot read its revocations, so it grants nothing",
     "Mend the revocations file. The broker's output has the details.",
 )
+INTERNAL = Check(
+    "broker.internal",
+    Kind.COULD_NOT_CHECK,
+    "The broker failed while it judged the evidence",
+    "This is a bug in Sealgate. Report it with the line from the broker's output.",
+)

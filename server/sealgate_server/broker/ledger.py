@@ -49,11 +49,17 @@ class Ledger:
     def open(self, customer: str, now: int) -> LogWriter:
         with self._logs_lock:
             if customer not in self._logs:
-                origin = broker_origin(self._replica, customer)
+                origin = broker_origin(self._signer.verifier, self._replica, customer)
                 self._logs[customer] = LogWriter(self._folder / customer, origin, self._signer)
             log = self._logs[customer]
             if log.size == 0:
-                first = BrokerOpened(time=now, version=LOG_VERSION, replica=self._replica, customer=customer)
+                first = BrokerOpened(
+                    time=now,
+                    version=LOG_VERSION,
+                    key=str(self._signer.verifier),
+                    replica=self._replica,
+                    customer=customer,
+                )
                 log.append(first.log_fields())
             return log
 
@@ -84,5 +90,6 @@ class Ledger:
             return Witnessed(copy.size, copy.checkpoint)
 
     def knows(self, customer: str, identity: str) -> bool:
+        """Whether this server has had a grant here. Nothing vouches for the log of any other."""
         digest = binding.identity_digest(identity)
         return (self._folder / customer / SERVER_COPIES_FOLDER / digest.hex()).is_dir()

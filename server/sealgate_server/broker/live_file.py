@@ -1,6 +1,7 @@
 """A TOML file that is read again at each use, so that edits need no restart."""
 
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,6 +14,7 @@ from sealgate.errors import InputError
 from sealgate_server.process import error_fields
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_NO_ENTRIES = "version = 1\n"
 _log = logging.getLogger("sealgate.broker")
 
 
@@ -27,7 +29,10 @@ class LiveFile(Generic[_Model]):
         self._model, self._path = model, path
         text = read_text(path)
         self._last_good = Version(text, parse_toml(model, text, path))
-        self.problem: str | None = None
+        self._problem: str | None = None
+
+    def is_broken(self) -> bool:
+        return self._problem is not None
 
     def current(self) -> Version[_Model]:
         """What the file says now, or InputError."""
@@ -38,15 +43,24 @@ class LiveFile(Generic[_Model]):
                 version = self._last_good = Version(text, parse_toml(self._model, text, self._path))
                 _log.info("file reloaded", extra={"fields": {"file": self._path}})
         except InputError as error:
-            if self.problem != str(error):
+            if self._problem != str(error):
                 _log.error("file not loaded", extra={"fields": error_fields(error)})
-            self.problem = str(error)
+            self._problem = str(error)
             raise
-        self.problem = None
+        self._problem = None
         return version
 
     def last_good(self) -> Version[_Model]:
+        """A typing error changes nothing, but a file that is emptied or removed allows nothing."""
         try:
             return self.current()
         except InputError:
+            if self._is_emptied():
+                self._last_good = Version(_NO_ENTRIES, parse_toml(self._model, _NO_ENTRIES, self._path))
             return self._last_good
+
+    def _is_emptied(self) -> bool:
+        try:
+            return all(line.strip()[:1] in ("", "#") for line in read_text(self._path).splitlines())
+        except InputError:
+            return not os.path.exists(self._path)  # noqa: PTH110 (Path's own raises on a closed folder)

@@ -1,7 +1,11 @@
 """The broker's Prometheus metrics."""
 
+from typing import Any
+
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, Gauge, generate_latest
+
+from sealgate_server.broker.live_file import LiveFile
 
 
 class BrokerMetrics:
@@ -19,6 +23,16 @@ class BrokerMetrics:
             ["reason"],
             registry=self.registry,
         )
+
+    def watch(self, **files: LiveFile[Any]) -> None:
+        stale = Gauge(
+            "sealgate_broker_file_broken",
+            "1 if the file could not be used when it was last read.",
+            ["file"],
+            registry=self.registry,
+        )
+        for name, file in files.items():
+            stale.labels(name).set_function(file.is_broken)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)

@@ -22,10 +22,12 @@ from sealgate.protocol.wrapping import wrap_key
 from sealgate_server.broker import checks
 from sealgate_server.broker.challenges import Challenges
 from sealgate_server.broker.keystore import KeyStore
-from sealgate_server.broker.ledger import Ledger
+from sealgate_server.broker.ledger import Ledger, Witnessed
 from sealgate_server.broker.live_file import LiveFile
+from sealgate_server.listener import describe_bug
 from sealgate_server.process import error_fields
 
+_MAX_FAILURES = 20
 _log = logging.getLogger("sealgate.broker")
 
 
@@ -65,9 +67,14 @@ class KeyRelease:
         try:
             self._grant(case, self._approve(case, customer, model, attestation, policy.value))
         except Refusal as error:
-            case.failures = error.failures
+            case.failures = error.failures[:_MAX_FAILURES]
+        except Exception as error:  # whatever went wrong, it ends in a logged refusal
+            _log.error("decision failed", extra={"fields": describe_bug(error)})
+            case.failures = (checks.INTERNAL.failure("a verdict", type(error).__name__),)
 
-        witnessed = self.ledger.witness(customer, attestation.identity, request.log)
+        witnessed = Witnessed()
+        if case.grant is not None or self.ledger.knows(customer, attestation.identity):
+            witnessed = self.ledger.witness(customer, attestation.identity, request.log)
         decision = Decision(
             time=case.bundle.issued_at,
             outcome=case.outcome,

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import parse_json
 from sealgate.errors import InputError, SealgateError
+from sealgate.protocol import binding
 from sealgate.protocol.answer import Answer
 from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, Challenge, LogReply, LogRequest
 from sealgate_server.broker.customers import Customers
@@ -23,11 +24,18 @@ from sealgate_server.broker.release import KeyRelease
 
 _Result = TypeVar("_Result")
 _Message = TypeVar("_Message", bound=Document)
+_MAX_COMMAS = 50_000  # a full upload of log lines has about 10,000
 _log = logging.getLogger("sealgate.broker")
 
 
 def _reply(message: Document) -> Response:
     return Response(message.to_json(), media_type="application/json")
+
+
+def _require_few_values(body: bytearray) -> None:
+    """Validation costs by the value and holds the GIL. Commas within strings count too, which is harmless."""
+    if body.count(b",") > _MAX_COMMAS:
+        raise InputError(f"the request has more than {_MAX_COMMAS:,} values")
 
 
 class BrokerRoutes:
@@ -54,18 +62,21 @@ class BrokerRoutes:
 
     async def _attest(self, request: Request) -> Response:
         customer = self._customer(request)
-        message = await self._message(AttestRequest, request)
-        answer, reply = await self._logging(lambda: self._release.answer(customer, message))
+        async with self._quota.turns[customer]:
+            message = await self._message(AttestRequest, request, customer)
+            answer, reply = await self._logging(lambda: self._release.answer(customer, message))
         self._report(customer, answer)
         return _reply(reply)
 
     async def _log_lines(self, request: Request) -> Response:
         customer, ledger = self._customer(request), self._release.ledger
-        message = await self._message(LogRequest, request)
-        if not ledger.knows(customer, message.identity):
-            raise self._turn_away(404, "unknown-server", "This server has not attested here.")
-        witnessed = await self._logging(lambda: ledger.witness(customer, message.identity, message.log))
-        return _reply(LogReply(version=1, witnessed=witnessed.size))
+        async with self._quota.turns[customer]:
+            message = await self._message(LogRequest, request, customer)
+            if not ledger.knows(customer, message.identity):
+                raise self._turn_away(404, "unknown-server", "This server has had no grant here.")
+            witnessed = await self._logging(lambda: ledger.witness(customer, message.identity, message.log))
+        digest = binding.identity_digest(message.identity)
+        return _reply(LogReply.signed_by(self._release.signer, digest, witnessed.size))
 
     def _turn_away(self, status: int, reason: str, message: str) -> HTTPException:
         self._metrics.turned_away.labels(reason).inc()
@@ -80,16 +91,19 @@ class BrokerRoutes:
             raise self._turn_away(429, "over-quota", "Too many requests for this customer.")
         return customer
 
-    async def _message(self, model: type[_Message], request: Request) -> _Message:
+    async def _message(self, model: type[_Message], request: Request, customer: str) -> _Message:
         body = bytearray()
         try:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > MAX_MESSAGE_BYTES:
                     raise self._turn_away(413, "too-large", f"The limit is {MAX_MESSAGE_BYTES:,} bytes.")
+            _require_few_values(body)
             return parse_json(model, bytes(body), "request")
         except (InputError, ClientDisconnect) as error:
             raise self._turn_away(400, "malformed", str(error)) from None
+        finally:
+            self._quota.charge_for(customer, len(body))
 
     async def _logging(self, work: Callable[[], _Result]) -> _Result:
         """Run work that ends in a write to the log."""

@@ -25,7 +25,7 @@ from sealgate_server.listener import Listener, tls_context
 from sealgate_server.process import keep_memory_private, log_as_json, run_until_signalled
 
 # A decision mostly waits for NRAS.
-_WORKER_THREADS = 32
+_WORKER_THREADS = 64
 _DRAIN_SECONDS = 10
 _log = logging.getLogger("sealgate.broker")
 
@@ -59,6 +59,7 @@ async def running_broker(config: BrokerConfig) -> AsyncIterator[None]:
             release.ledger.open(customer.name, int(time.time()))
 
         metrics = BrokerMetrics()
+        metrics.watch(policy=release.policy, revocations=release.revocations, customers=customers)
         workers = stack.enter_context(ThreadPoolExecutor(_WORKER_THREADS))
         routes = BrokerRoutes(release, customers, metrics, workers)
         listeners = [Listener(routes.app(), host=config.host, port=config.port, tls=tls)]

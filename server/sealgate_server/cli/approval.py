@@ -2,11 +2,11 @@
 
 import sys
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from sealgate.documents.editing import append_table, table_text
-from sealgate.errors import InputError, NotAllowed, SealgateError, printable
-from sealgate.policy import Policy, load_policy
+from sealgate.errors import InputError, SealgateError, printable
+from sealgate.policy import Policy, Rule, load_policy
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import rule_table
 from sealgate_server.broker.approvals import WaitingServer, waiting_servers
@@ -28,7 +28,7 @@ def _heading(server: WaitingServer) -> str:
 def _needed_rule(server: WaitingServer, workload: Workload) -> str:
     try:
         return table_text("allow", rule_table(server.rule(workload)))
-    except NotAllowed as error:
+    except SealgateError as error:
         return str(error)
 
 
@@ -49,7 +49,17 @@ def _choose(waiting: list[WaitingServer], prefix: str | None, workload: Workload
     return matching[0]
 
 
-def _describe(server: WaitingServer, rule_text: str, workload: Workload) -> str:
+def _terms(rule: Rule) -> str:
+    """What the rule's text leaves to defaults."""
+    cpu = rule.tdx or rule.snp
+    machines = "the listed machines" if cpu and cpu.hardware_ids else "any machine like this one"
+    until = f"until {rule.expires:%Y-%m-%d}" if rule.expires else "with no expiry"
+    lease = "the whole boot" if rule.lease == "boot" else str(timedelta(seconds=rule.lease))
+    return f"It holds for {machines}, {until}. Each lease lasts {lease}."
+
+
+def _describe(server: WaitingServer, rule: Rule) -> str:
+    rule_text = table_text("allow", rule_table(rule))
     lines = [f"Server {_heading(server)}", f"Machine {server.claims.cpu.hardware_id.hex()}"]
     lines.append("Its evidence is genuine. It differs from the policy in this:")
     for failure in server.differences:
@@ -60,7 +70,8 @@ def _describe(server: WaitingServer, rule_text: str, workload: Workload) -> str:
         ]
     # The settings in the rule are the server's own words.
     lines += ["", "This rule would allow it:", "", *map(_visible, rule_text.split("\n"))]
-    if workload == "trust-guest-root":
+    lines.append(_terms(rule))
+    if rule.workload == "trust-guest-root":
         lines.append(_GUEST_ROOT_WARNING)
     if server.claims.simulated:
         lines.append(SIMULATED_NOTICE)
@@ -82,8 +93,9 @@ def approve_server(
 ) -> None:
     waiting = waiting_servers(config, load_policy(config.policy), load_signer(config.signing_key).verifier)
     server = _choose(waiting, prefix, workload)
-    table = rule_table(server.rule(workload))
-    note(_describe(server, table_text("allow", table), workload))
+    rule = server.rule(workload)
+    table = rule_table(rule)
+    note(_describe(server, rule))
     if not yes and not _confirmed():
         raise SealgateError("not approved; the policy is unchanged", next_step="Answer y, or pass --yes.")
     append_table(Policy, config.policy, "allow", table)

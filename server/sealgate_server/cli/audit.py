@@ -19,6 +19,8 @@ def _line(log: "LogSummary") -> str:
     facts += [f"{count:,} {outcome}" for outcome, count in sorted(log.outcomes.items())]
     if log.side == "server":
         facts.append(f"{log.requests:,} requests")
+    if not log.vouched:
+        facts.append("never got a grant, so this is only its own word")
     if log.torn_last_line:
         facts.append("an unfinished last line, as a crash leaves")
     return f"{log.side} log {printable(log.folder)}\n    {'; '.join(facts)}"
@@ -26,8 +28,8 @@ def _line(log: "LogSummary") -> str:
 
 def _not_checked(logs: "list[LogSummary]") -> list[str]:
     gaps = ["whether each decision follows from its stored evidence"]
-    if not any(log.witnessed for log in logs):
-        gaps.append("whether the logs are complete: give both the broker's and the servers'")
+    if not all(log.witnessed for log in logs):
+        gaps.append("whether the logs are complete, where no record is witnessed by the other side")
     elif any(log.witnessed < log.records for log in logs):
         gaps.append("whether records were cut after the witnessed ones")
     return gaps
