@@ -42,7 +42,10 @@ def _base_url(text: str) -> str:
 def _proxy_url(text: str) -> str:
     """Unlike a vendor's address, it may hold a user name and password."""
     scheme, _, rest = text.strip().partition("://")
-    _base_url(f"{scheme}://{rest.rpartition('@')[2]}")
+    credentials, _, address = rest.rpartition("@")
+    if not re.fullmatch(r"[!-~]*", credentials) or re.search(r"[/?#\[\]]", credentials):
+        raise ValueError("must have its user name and password percent-encoded")
+    _base_url(f"{scheme}://{address}")
     return text.strip()
 
 

@@ -140,6 +140,8 @@ def _write_broker(layout: Layout, plan: Plan) -> bytes:
 
         policy["test_roots"] = Simulation.create(layout.simulation).roots.model_dump(mode="json")
         settings["simulate"] = _simulation_table(plan)
+    else:
+        settings["vendors"] = {"cache_dir": "cache"}
     write_file(layout.broker_config, templates.toml_file(templates.BROKER, settings))
     write_file(folder / "policy.toml", templates.toml_file(templates.POLICY, policy))
     write_file(folder / "revocations.toml", templates.toml_file(templates.REVOCATIONS, {}))
