@@ -5,18 +5,33 @@ from typing import Annotated
 import typer
 
 from sealgate import __version__
-from sealgate_server.cli import api_key, audit, broker, demo, deploy, engine, evidence, model
+from sealgate_server.cli import (
+    api_key,
+    audit,
+    broker,
+    collecting,
+    demo,
+    deploy,
+    doctor,
+    engine,
+    evidence,
+    model,
+    policy,
+)
 from sealgate_server.cli.output import command_group
 
 app = command_group("Serve an encrypted model only on a confidential VM that passes attestation.")
 app.command()(demo.demo)
 app.command()(deploy.init)
 app.command()(deploy.serve)
+app.command()(doctor.doctor)
+evidence.app.command()(collecting.collect)
 app.add_typer(model.app, name="model")
 app.add_typer(broker.app, name="broker")
 app.add_typer(api_key.app, name="api-key")
 app.add_typer(engine.app, name="engine")
 app.add_typer(evidence.app, name="evidence")
+app.add_typer(policy.app, name="policy")
 app.add_typer(audit.app, name="audit")
 
 

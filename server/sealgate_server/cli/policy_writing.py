@@ -1,0 +1,105 @@
+"""The work of `sealgate policy new`."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from sealgate.documents.model import ModelDigest
+from sealgate.documents.parsing import parse_toml
+from sealgate.errors import InputError, NotGenuine, printable
+from sealgate.evidence.claims import Claims
+from sealgate.evidence.roots import VENDOR_ROOTS, Roots
+from sealgate.policy import Policy, load_policy, verify_bundle
+from sealgate.policy.platform import Workload
+from sealgate.policy.proposal import propose_rule, rule_table
+from sealgate.policy.template import commented_policy
+from sealgate.policy.weaknesses import weaknesses
+from sealgate.protocol.bundle import Bundle
+from sealgate.protocol.collected import collected_challenge, names_no_model
+from sealgate.protocol.identity import Identity, parse_identity
+from sealgate.verify import checks
+from sealgate.verify.certificates import iso_time
+from sealgate_server.cli.bundles import write_new
+from sealgate_server.cli.output import SIMULATED_NOTICE, print_json
+from sealgate_server.cli.policy_checking import warning_line
+
+
+def write_policy(
+    bundle: Bundle,
+    out: Path,
+    *,
+    customer: str | None,
+    model: str | None,
+    workload: Workload,
+    nonce: bytes | None,
+    test_roots: Path | None,
+    as_json: bool,
+) -> None:
+    identity = _with_model(parse_identity(bundle.identity), model)
+    roots = _read_test_roots(test_roots) if test_roots else None
+    claims = _verified(bundle, roots)
+    if nonce is not None and bundle.challenge != collected_challenge(nonce):
+        raise checks.REPORT_DATA.error(f"a bundle collected with nonce {nonce.hex()}", "another")
+    rule = propose_rule(identity, claims, customer=customer, workload=workload, at=bundle.issued_at)
+    text = commented_policy(rule, claims, issued_at=bundle.issued_at, test_roots=roots)
+    warnings = weaknesses(parse_toml(Policy, text, out), now=int(time.time()), for_broker=False)
+    write_new(out, text.encode())
+
+    if as_json:
+        print_json(
+            {
+                "policy": str(out.absolute()),
+                "at": bundle.issued_at,
+                "simulated": claims.simulated,
+                "rule": rule_table(rule),
+                "warnings": [asdict(warning) for warning in warnings],
+            }
+        )
+        return
+    print(
+        f"The bundle is genuine as of {iso_time(bundle.issued_at)}. Whether to trust its image is your call."
+    )
+    print(
+        f"Wrote {printable(out)}, for {f'a broker and its customer {customer}' if customer else 'a caller'}."
+    )
+    for warning in warnings:
+        print(warning_line(warning))
+    if claims.simulated:
+        print(SIMULATED_NOTICE)
+
+
+def _with_model(identity: Identity, model: str | None) -> Identity:
+    if model is not None:
+        try:
+            identity = identity.model_copy(update={"model": TypeAdapter(ModelDigest).validate_python(model)})
+        except ValidationError:
+            raise InputError("--model must be a digest, as `sealgate model digest` prints it") from None
+    if names_no_model(identity):
+        raise InputError(
+            "the bundle names no model, as it was collected without --config",
+            next_step="Give --model with the digest that `sealgate model digest` prints.",
+        )
+    return identity
+
+
+def _read_test_roots(path: Path) -> Roots:
+    if path.is_dir():
+        from sealgate.simulate import Simulation
+
+        return Simulation.load(path).roots
+    if (roots := load_policy(path).test_roots) is None:
+        raise InputError(f"--test-roots: {printable(path)} has no [test_roots] table")
+    return roots
+
+
+def _verified(bundle: Bundle, test_roots: Roots | None) -> Claims:
+    try:
+        return verify_bundle(bundle, VENDOR_ROOTS if test_roots is None else test_roots, at=bundle.issued_at)
+    except NotGenuine as error:
+        advice = "For a simulation of your own, give its folder as --test-roots. Trust no other root."
+        raise NotGenuine(
+            replace(failure, next_step=advice) if failure.id == checks.CPU_ROOT.id else failure
+            for failure in error.failures
+        ) from None
