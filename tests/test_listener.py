@@ -5,6 +5,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 
 import httpx2
 import pytest
@@ -12,10 +13,12 @@ import uvloop
 
 from sealgate.errors import InputError, SealgateError
 from sealgate_server import listener as limits
+from sealgate_server.certificates import self_signed
 from sealgate_server.listener import Listener, tls_context
-from tests.support.gateway import MARKER, eventually, listening, read_until_closed, self_signed, trusting
+from tests.support.gateway import MARKER, eventually, listening, read_until_closed, trusting
 
-CERTIFICATE, KEY = self_signed()
+TLS = self_signed("test", [])
+CERTIFICATE, KEY = TLS.certificate_pem, TLS.key_pem
 GET = b"GET / HTTP/1.1\r\nhost: x\r\n\r\n"
 
 
@@ -64,7 +67,9 @@ tls_context(*(argument.encode() for argument in sys.argv[1:]))
     subprocess.run([sys.executable, "-c", script, CERTIFICATE, KEY], check=True)
 
 
-@pytest.mark.parametrize("key", [self_signed()[1], b"", b"not a key"], ids=["other", "empty", "text"])
+@pytest.mark.parametrize(
+    "key", [self_signed("other", []).key_pem, b"", b"not a key"], ids=["other", "empty", "text"]
+)
 def test_a_key_that_does_not_fit_is_bad_input(key):
     with pytest.raises(InputError, match="certificate and key"):
         tls_context(CERTIFICATE, key)
@@ -123,6 +128,41 @@ def test_headers_cannot_grow_without_bound():
     with listening(hello) as (listener, _), connect(listener) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nx: " + b"a" * limits.MAX_HEADER_BYTES)
         assert b"headers are too large" in read_until_closed(connection)
+
+
+def test_pipelined_requests_are_not_queued():
+    with listening(hello) as (listener, _), connect(listener) as connection:
+        connection.sendall(GET * 1000)
+        answer = read_until_closed(connection)
+    assert (answer.count(b"HTTP/1.1"), answer.count(b"hello")) == (1, 1)
+    assert b"connection: close" in answer
+
+
+def test_a_body_that_was_refused_cannot_keep_its_connection_open(impatient):
+    async def refuse(scope, receive, send):
+        await send({"type": "http.response.start", "status": 401})
+        await send({"type": "http.response.body"})
+
+    with listening(refuse) as (listener, _), connect(listener) as connection:
+        connection.sendall(b"POST / HTTP/1.1\r\ncontent-length: 999\r\n\r\n")
+        with pytest.raises(ConnectionError):
+            for _ in range(200):
+                connection.sendall(b"x")
+                time.sleep(0.05)
+
+
+def test_beyond_the_limit_the_oldest_idle_connections_are_closed(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IDLE_CONNECTIONS", 1)
+    monkeypatch.setattr(limits, "_SWEEP_SECONDS", 0.05)
+    with listening(hello) as (listener, _), connect(listener) as busy:
+        busy.sendall(b"POST / HTTP/1.1\r\nconnection: close\r\ncontent-length: 1\r\n\r\n")
+        time.sleep(0.1)
+        with connect(listener) as older, connect(listener) as newer:
+            assert read_until_closed(older) == b""
+            newer.sendall(GET)
+            assert newer.recv(12) == b"HTTP/1.1 200"
+        busy.sendall(b"x")
+        assert b"hello" in read_until_closed(busy)
 
 
 def test_logs_hold_no_traceback_and_no_request_bytes(caplog):

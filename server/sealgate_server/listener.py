@@ -22,6 +22,7 @@ MAX_HEADER_BYTES = 64 << 10
 HEADER_SECONDS = 20  # for the TLS handshake, and again for a request's headers
 STALL_SECONDS = 60  # for a peer that stops sending its body or reading our answer
 KEEP_ALIVE_SECONDS = 75  # above the 60 s after which load balancers drop idle connections
+MAX_IDLE_CONNECTIONS = 4096  # anyone can open one, and each takes memory and a descriptor
 
 _SWEEP_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 1.0  # for cancelled requests to tell their callers
@@ -65,16 +66,58 @@ def tls_context(certificate_pem: bytes, key_pem: bytes) -> ssl.SSLContext:
     return context
 
 
+class Peer:
+    """`scope["peer"]`: what ASGI offers only at the cost of a task for each request and a turn per chunk."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        self._task: asyncio.Task[object] | None = None
+
+    @property
+    def left(self) -> bool:
+        return self._cycle.disconnected
+
+    def __enter__(self) -> None:
+        """Within the block, the current task is cancelled if the connection is lost."""
+        self._task = asyncio.current_task()
+
+    def __exit__(self, *_: object) -> None:
+        self._task = None
+
+    def lost(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def write(self, data: bytes) -> bool:
+        """Send part of a started answer of unstated length. After False, await `catch_up`."""
+        cycle = self._cycle
+        if data and not cycle.transport.is_closing():
+            cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return not cycle.flow.write_paused
+
+    async def catch_up(self) -> None:
+        await self._cycle.flow.drain()
+
+
+class _Pipelined(Exception):
+    pass
+
+
 class _Connection(HttpToolsProtocol):
-    """Adds what uvicorn lacks: a bound on the header's size, and deadlines for a peer that stalls."""
+    """Adds what uvicorn lacks: bounds on headers and on pipelining, and deadlines for a peer that stalls."""
 
     _read_by = math.inf
     _write_by = math.inf
     _header_bytes = 0
-    _answering: RequestResponseCycle | None = None
+    _pipelined = False
+    _peer: Peer | None = None
 
     def overdue(self, now: float) -> bool:
         return now > self._write_by or (now > self._read_by and not self.flow.read_paused)
+
+    def idle_until(self) -> float | None:
+        """Its deadline, if no request is being answered."""
+        return self._read_by if self.cycle is None or self.cycle.response_complete else None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.logger, self.access_log = _log, False
@@ -84,29 +127,40 @@ class _Connection(HttpToolsProtocol):
             transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # uvicorn tells only the newest of several pipelined requests.
-        if self._answering is not None and not self._answering.response_complete:
-            self._answering.disconnected = True
-            self._answering.message_event.set()
         super().connection_lost(exc)
+        if self._peer:
+            self._peer.lost()
 
     def data_received(self, data: bytes) -> None:
+        if self._pipelined:
+            return
         self._header_bytes += len(data)
         super().data_received(data)
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too large.")
 
+    def send_400_response(self, msg: str) -> None:
+        if not self._pipelined:
+            super().send_400_response(msg)
+
     def on_message_begin(self) -> None:
+        if self.cycle is not None and not self.cycle.response_complete:
+            # uvicorn would queue such requests without bound. HTTP has the peer send them again.
+            self._pipelined, self.cycle.keep_alive = True, False
+            raise _Pipelined
         super().on_message_begin()
         self._read_by = time.monotonic() + HEADER_SECONDS
 
     def on_headers_complete(self) -> None:
-        self._made_progress()
+        self._header_bytes = 0
+        self._read_by = time.monotonic() + STALL_SECONDS
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._made_progress()
-        super().on_body(body)
+        self._header_bytes = 0
+        if not self.cycle.response_complete:  # a body that was refused earns no more time
+            self._read_by = time.monotonic() + STALL_SECONDS
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
@@ -114,9 +168,10 @@ class _Connection(HttpToolsProtocol):
             self._read_by = math.inf
 
     def on_response_complete(self) -> None:
-        if not self.pipeline:
-            self._read_by = time.monotonic() + KEEP_ALIVE_SECONDS + _SWEEP_SECONDS
-        super().on_response_complete()
+        """uvicorn's own would start a timer."""
+        self._read_by = time.monotonic() + KEEP_ALIVE_SECONDS
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -127,12 +182,8 @@ class _Connection(HttpToolsProtocol):
         self._write_by = math.inf
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._answering = cycle
+        self._peer = cycle.scope["peer"] = Peer(cycle)  # type: ignore[typeddict-unknown-key]
         super()._start_asgi_task(cycle, app)
-
-    def _made_progress(self) -> None:
-        self._header_bytes = 0
-        self._read_by = time.monotonic() + STALL_SECONDS
 
 
 class Listener:
@@ -150,7 +201,6 @@ class Listener:
             lifespan="off",
             log_config=None,
             proxy_headers=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         self._state = ServerState()
         self._running: tuple[asyncio.Server, asyncio.Task[None]] | None = None
@@ -210,7 +260,13 @@ class Listener:
         while True:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
             now = time.monotonic()
+            idle = []
             for connection in self._connections():
                 if connection.overdue(now):
+                    connection.transport.abort()
+                elif (deadline := connection.idle_until()) is not None:
+                    idle.append((deadline, connection))
+            if len(idle) > MAX_IDLE_CONNECTIONS:
+                for _, connection in sorted(idle, key=lambda each: each[0])[:-MAX_IDLE_CONNECTIONS]:
                     connection.transport.abort()
             await asyncio.sleep(_SWEEP_SECONDS)

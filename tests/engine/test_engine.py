@@ -18,7 +18,7 @@ from sealgate.errors import InputError, SealgateError
 from sealgate_server.config.engine import EngineConfig
 from sealgate_server.engine import Engine, engine, prerequisites, warden
 from tests.engine.hosting import alive, chat, eventually, holds_plaintext, hosted
-from tests.support.fake_sglang import ANSWER, starts
+from tests.support.fake_sglang import ANSWER, VOCABULARY, starts
 
 SECRET = "marker-7f3a"
 FILES = {"config.json": SECRET.encode(), "sub folder/weights é.safetensors": b"\0\1\2", "empty": b""}
@@ -274,6 +274,27 @@ def test_the_self_test_fails(fake_config, behaviour, said):
     message = failure(fake_config(behaviour))
     assert said in message
     assert SECRET not in message
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "embedding", "said"),
+    [
+        ({"generates": False}, False, "Set engine.embedding = true"),
+        ({"generates": True}, True, "Set engine.embedding = false"),
+        ({"server_info": {"disable_radix_cache": False}}, True, "prefix cache is on"),
+        ({"embeddings": [[1.0], [1.0]]}, True, "the same embedding"),
+        ({"embeddings": [[1.0], [None]]}, True, "not two embeddings"),
+    ],
+)
+def test_the_self_test_for_embeddings_fails(fake_config, behaviour, embedding, said):
+    assert said in failure(fake_config(behaviour, embedding=embedding))
+
+
+@pytest.mark.parametrize("embedding", [False, True])
+def test_the_self_test_learns_the_models_limits(fake_config, embedding):
+    with Run(fake_config({"chat_status": 400} if embedding else {}, embedding=embedding)) as run:
+        run.ready()
+        assert run.engine.upstream.limits == (VOCABULARY, 2042, embedding)
 
 
 def test_a_model_without_a_prefix_cache_passes(fake_config):

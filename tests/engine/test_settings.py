@@ -47,7 +47,10 @@ def test_an_engine_url_is_unsafe():
 def test_every_setting_is_either_attested_or_checked_as_unsafe():
     others = EngineConfig.model_fields.keys() - EngineSettings.model_fields.keys()
     assert others == {"user", "python", "extra_args", "url"}
-    assert EngineSettings.model_fields.keys() - settings._FLAGS.keys() == {"require_piecewise_graphs"}
+    assert EngineSettings.model_fields.keys() - settings._FLAGS.keys() == {
+        "embedding",
+        "require_piecewise_graphs",
+    }
 
 
 @pytest.mark.parametrize("name", ["served_name", "tool_call_parser", "quantization"])

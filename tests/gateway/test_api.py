@@ -72,6 +72,7 @@ def test_completions(gateway):
 def test_embeddings(gateway):
     answer = gateway.openai().embeddings.create(model=MODEL, input=["a", "abc"])
     assert [each.embedding for each in answer.data] == [[1, 0.5], [3, 0.5]]
+    assert answer.model == MODEL
 
 
 def test_responses_are_never_stored(gateway, engine):

@@ -2,13 +2,14 @@
 
 import json
 import socket
-import threading
 import time
 
 import openai
+import psutil
 import pytest
 
 from sealgate.errors import InputError, SealgateError
+from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import Gateway, bodies, relay
 from sealgate_server.status import Upstream
 from tests.support.gateway import (
@@ -18,7 +19,6 @@ from tests.support.gateway import (
     MODEL,
     background_loop,
     eventually,
-    free_ports,
     read_until_closed,
 )
 from tests.support.paced_engine import text_of
@@ -68,34 +68,81 @@ def test_a_slow_reader_holds_back_its_own_stream_only(gateway, engine):
     assert left_behind_nothing(gateway)
 
 
-def test_streams_go_on_while_a_large_body_is_worked_on(gateway, monkeypatch):
-    working, finish, check_shape = threading.Event(), threading.Event(), bodies.check_shape
+@pytest.fixture
+def worker(gateway):
+    """The process that rebuilds large bodies."""
+    assert gateway.post(LARGE).is_success
+    (child,) = [each for each in psutil.Process().children() if "body_worker" in " ".join(each.cmdline())]
+    return child
 
-    def slow_when_large(raw):
-        if len(raw) > 100_000:
-            working.set()
-            finish.wait(60)
-        check_shape(raw)
 
-    monkeypatch.setattr(bodies, "check_shape", slow_when_large)
-    with gateway.send(LARGE) as large:
-        assert working.wait(10)
+@pytest.mark.parametrize("body", [LARGE, HELLO | {"messages": HELLO["messages"] * 2000}])
+def test_streams_go_on_while_a_large_body_is_worked_on(gateway, engine, worker, body):
+    worker.suspend()
+    with gateway.send(body) as large:
         assert gateway.post(STREAM, tenant="bob").is_success
-        finish.set()
+        assert len(engine.requests) == 2
+        worker.resume()
         assert read_until_closed(large).startswith(b"HTTP/1.1 200")
+    assert engine.requests[2].body["messages"] == body["messages"]
 
 
-def test_large_bodies_share_a_memory_budget(gateway, engine, monkeypatch):
-    monkeypatch.setattr(relay, "MAX_HELD_BYTES", 500_000)
+def test_a_caller_that_leaves_a_large_body_behind_does_not_confuse_the_next(gateway, engine, worker):
+    worker.suspend()
+    with gateway.send(LARGE | {"seed": 1}):
+        time.sleep(0.3)
+    assert left_behind_nothing(gateway)
+    worker.resume()
+    assert gateway.post(LARGE | {"seed": 2}, tenant="bob").is_success
+    assert [request.body.get("seed") for request in engine.requests] == [None, 2]
+
+
+def test_large_bodies_get_the_same_salts_and_errors_as_small_ones(gateway, engine):
+    for tenant in ("alice", "bob"):
+        gateway.post(HELLO, tenant=tenant)
+        gateway.post(LARGE, tenant=tenant)
+    alice, alice_large, bob, bob_large = (request.body["cache_salt"] for request in engine.requests)
+    assert alice == alice_large != bob == bob_large
+    small, large = (gateway.post(body | {"top_p": MARKER}) for body in (HELLO, LARGE))
+    assert (large.status_code, large.json()) == (400, small.json())
+
+
+def test_the_worker_is_replaced_if_it_dies_and_ends_with_the_gateway(gateway, worker):
+    assert worker.rlimit(psutil.RLIMIT_CORE) == (0, 0)
+    worker.kill()
+    eventually(lambda: gateway.post(LARGE).is_success)
+    gateway.begin_stop().result(10)
+    assert not any("body_worker" in " ".join(each.cmdline()) for each in psutil.Process().children())
+
+
+def test_one_tenant_cannot_take_all_the_memory_for_large_bodies(gateway, engine, monkeypatch):
+    monkeypatch.setattr(relay, "MAX_HELD_BYTES", 1_300_000)
     engine.token_seconds = 600
+    brief = LARGE | {"max_tokens": 1}
     with gateway.send(LARGE | {"stream": True}):
         eventually(lambda: engine.sent_tokens == 1)
-        assert gateway.post(LARGE).json()["error"]["code"] == "overloaded"
+        assert gateway.post(brief).json()["error"]["code"] == "overloaded"
         assert gateway.post(HELLO | {"max_tokens": 1}).is_success
-    eventually(lambda: gateway.post(LARGE | {"max_tokens": 1}).is_success)
+        assert gateway.post(brief, tenant="bob").is_success
+    eventually(lambda: gateway.post(brief).is_success)
 
 
-@pytest.mark.parametrize("fault", ["crash", "cut", "error"])
+def test_whole_answers_count_against_that_memory(gateway, engine, monkeypatch):
+    engine.reply = 200, json.dumps({"choices": [{"text": "x" * 3_000_000}]}).encode()
+    assert gateway.post().content == engine.reply[1]
+    monkeypatch.setattr(relay, "MAX_HELD_BYTES", 1_000_000)
+    assert gateway.post().json()["error"]["code"] == "overloaded"
+
+
+def test_a_slow_reader_that_catches_up_misses_nothing(gateway, engine):
+    with gateway.send(STREAM | {"max_tokens": 30_000}) as connection:
+        time.sleep(1)
+        answer = read_until_closed(connection)
+    assert answer.count(b'"content":"') == 30_001
+    assert answer.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
+
+
+@pytest.mark.parametrize("fault", ["crash", "cut", "error", "abort"])
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_a_stream_that_breaks_raises_in_the_client(gateway, engine, fault, api):
     engine.fault, engine.token_seconds = fault, 0.02
@@ -140,6 +187,7 @@ def test_an_engine_that_crashes_or_is_gone_is_502(gateway, engine):
             "context_length_exceeded",
         ),
         (400, "This model does not appear to be an embedding model by default.", 400, "not_supported"),
+        (500, "Grammar accept_token failed: Tokens not accepted: 0", 400, "rejected_by_engine"),
         (404, "", 404, "not_supported"),
         (503, "", 503, "overloaded"),
         (401, "", 502, "engine_error"),
@@ -162,6 +210,11 @@ def test_a_failed_response_does_not_pass_as_a_success(gateway, engine):
     response = gateway.post({"model": MODEL, "input": "x"}, "/v1/responses")
     assert response.status_code == 502
     assert MARKER not in response.text
+
+
+def test_an_answer_that_the_engine_aborted_does_not_pass_as_a_success(gateway, engine):
+    engine.reply = 200, b'{"choices":[{"text":"Hal","finish_reason":"abort"}]}'
+    assert gateway.post().status_code == 502
 
 
 def test_a_bug_is_a_500_that_quotes_nothing(gateway, monkeypatch, caplog):

@@ -20,7 +20,7 @@ IMAGE = "data:image/png;base64,iVBORw0KGgo="
 
 def prepared(body, route=CHAT_ROUTE):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    sent = json.loads(Preparer(MODEL).prepare(route, raw, "hash").body)
+    sent = json.loads(Preparer(MODEL).prepare(route, raw, "hash", None).body)
     sent.pop("cache_salt", None)
     return sent
 
@@ -72,9 +72,13 @@ def test_harmless_unknown_and_null_fields_are_dropped_at_every_depth():
     assert prepared(body) == with_part({"type": "image_url", "image_url": {"url": IMAGE}})
 
 
+def test_a_top_p_of_zero_becomes_one_that_sglang_takes():
+    assert 0 < prepared(HELLO | {"top_p": 0})["top_p"] < 1e-6
+
+
 def test_a_repeated_key_cannot_slip_past_the_checks():
     raw = json.dumps(HELLO).replace("{", '{"model": "other", "lora_path": "x", "lora_path": null, ', 1)
-    assert b"other" not in Preparer(MODEL).prepare(CHAT_ROUTE, raw.encode(), "hash").body
+    assert b"other" not in Preparer(MODEL).prepare(CHAT_ROUTE, raw.encode(), "hash", None).body
     assert prepared(raw.encode()) == HELLO
 
 
@@ -121,6 +125,10 @@ def test_only_inline_images_pass(url):
         (HELLO | {"messages": [{"role": MARKER}]}, "messages[0].role"),
         (HELLO | {"temperature": MARKER}, "temperature"),
         (HELLO | {"top_logprobs": 500}, "top_logprobs"),
+        (HELLO | {"repetition_penalty": 1e-300}, "repetition_penalty"),
+        (HELLO | {"stop_token_ids": list(range(257))}, "stop_token_ids"),
+        (HELLO | {"stop": ["x" * 1025]}, "stop[0]"),
+        (HELLO | {"ebnf": "x" * 65537}, "ebnf"),
         (HELLO | {"stream": "yes"}, "stream"),
         (HELLO | {"logit_bias": {MARKER: 1}}, "logit_bias"),
         (HELLO | {"chat_template_kwargs": {MARKER: 1}}, "chat_template_kwargs"),

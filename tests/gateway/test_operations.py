@@ -5,13 +5,13 @@ import re
 import subprocess
 from itertools import pairwise
 
-import httpx2
 import pytest
 
 from sealgate.errors import Check, Kind
 from sealgate_server.status import Stage
 from tests.support import needs
-from tests.support.gateway import CHAT, HELLO, MARKER, MODEL, eventually, free_ports
+from tests.support.gateway import CHAT, HELLO, MARKER, MODEL, eventually
+from tests.support.prometheus import prometheus
 
 SGLANG_METRICS = f"""\
 # HELP sglang:num_running_reqs The number of running requests.
@@ -119,28 +119,8 @@ def test_promtool_accepts_our_metrics_and_the_docs_list_them_all(gateway):
 
 def test_prometheus_scrapes_ours_and_the_engines(gateway, engine, tmp_path):
     engine.metrics = SGLANG_METRICS
-    (port,) = free_ports(1)
-    (tmp_path / "prometheus.yml").write_text(
-        "scrape_configs: [{job_name: sealgate, scrape_interval: 1s, "
-        f"static_configs: [{{targets: ['{gateway.metrics_url.removeprefix('http://')}']}}]}}]"
-    )
-
-    def scraped():
-        query = {"query": "sum(sealgate_ready) + sum(sglang:num_running_reqs)"}
-        try:
-            response = gateway.http.get(f"http://127.0.0.1:{port}/api/v1/query", params=query)
-        except httpx2.TransportError:
-            return False
-        return response.is_success and [each["value"][1] for each in response.json()["data"]["result"]] == [
-            "4"
-        ]
-
-    command = [needs.program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    with subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path) as prometheus:
-        try:
-            eventually(scraped, 60)
-        finally:
-            prometheus.kill()
+    with prometheus(tmp_path, gateway.metrics_url) as query:
+        eventually(lambda: query("sum(sealgate_ready) + sum(sglang:num_running_reqs) == 4"), 60)
 
 
 def test_a_tenants_request_is_logged_with_its_id_and_a_strangers_only_counted(gateway, caplog):

@@ -39,18 +39,27 @@ def new_stream():
 
 
 def chunk(text):
-    return {"choices": [{"delta": {"role": "assistant", "content": text}}], "usage": None}
+    return {
+        "choices": [{"delta": {"role": "assistant", "content": text}, "finish_reason": None}],
+        "usage": None,
+    }
 
 
 TRICKY = ["error", '{"error": {}}', "[DONE]", "\n\ndata: [DONE]\n\n", '"total_tokens":', "é" * 400, "\r"]
+TRICKY += ['"finish_reason":"abort"', '"finish_reason":null']
 
 
-@given(st.lists(st.sampled_from(TRICKY)), st.integers(1, 2000), st.sampled_from(["\n\n", "\r\n\r\n"]))
-def test_text_survives_any_cutting_and_never_counts_as_an_event_of_ours(texts, size, separator):
+@given(
+    st.lists(st.sampled_from(TRICKY)),
+    st.integers(1, 2000),
+    st.sampled_from(["\n\n", "\r\n\r\n"]),
+    st.sampled_from([":", ": "]),
+)
+def test_text_survives_any_cutting_and_never_counts_as_an_event_of_ours(texts, size, separator, colon):
     usage = {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 7}}
     events = [
         ": ping",
-        *(f"data: {json.dumps(each)}" for each in [*map(chunk, texts), usage]),
+        *(f"data: {json.dumps(each, separators=(',', colon))}" for each in [*map(chunk, texts), usage]),
         "data: [DONE]",
     ]
     data = (separator.join(events) + separator).encode()

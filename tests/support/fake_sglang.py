@@ -21,6 +21,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 ANSWER = "Hello from the test engine."
+VOCABULARY = 1000
 
 _BEHAVIOUR = {
     "version": "1.0.1",
@@ -29,6 +30,8 @@ _BEHAVIOUR = {
     "crash": None,  # a Python statement, run once it has read the model; `text` is the model's files as text
     "cache": "salted",  # or "shared", or "none"
     "chat_status": 200,
+    "generates": None,  # True or False for an architecture that overrules --is-embedding
+    "embeddings": [[0.6, 0.8], [1.0, 0.0]],
     "graphs": "used",  # on "cuda", how far piecewise graphs get: "disabled", "chosen", "captured" or "used"
     "server_info": {},  # overrides
 }
@@ -88,7 +91,8 @@ class ServerArgs(argparse.Namespace):
             quantization kv-cache-dtype mem-fraction-static tp-size dp-size max-running-requests host port
             max-total-tokens cuda-graph-max-bs-decode cuda-graph-max-bs-prefill log-level-http api-key
             allowed-media-domains attention-backend random-seed"""
-        switches = "enable-metrics enable-cache-report sleep-on-idle disable-overlap-schedule enable-symm-mem"
+        switches = """enable-metrics enable-cache-report sleep-on-idle disable-overlap-schedule is-embedding
+            enable-symm-mem enable-dynamic-batch-tokenizer disable-radix-cache"""
         for name in valued.split():
             parser.add_argument(f"--{name}")
         for name in switches.split():
@@ -133,9 +137,14 @@ def run_scheduler_process(args, port_args):
     time.sleep(args.behaviour["load_seconds"])
 
 
-def launch_server(args, run_scheduler_process_func):
+def init_tokenizer_manager(args, port_args):
+    return SimpleNamespace(model_config=SimpleNamespace(token_id_vocab_size=VOCABULARY)), None
+
+
+def launch_server(args, init_tokenizer_manager_func, run_scheduler_process_func):
     listener = sys.modules["sglang.srt.entrypoints.http_server"]._reserve_http_socket(args)
     run_scheduler_process_func(args, SimpleNamespace(nccl_port=1, instance_id=secrets.token_hex(6)))
+    init_tokenizer_manager_func(args, None)
     server = ThreadingHTTPServer(listener.getsockname(), _Handler, bind_and_activate=False)
     server.socket.close()
     server.socket, server.args, server.cache = listener, args, set()
@@ -169,6 +178,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(401, {"error": "Unauthorized"})
         elif self.path == "/v1/models":
             self._send(200, {"object": "list", "data": [{"id": args.served_model_name, "object": "model"}]})
+        elif self.path == "/model_info":
+            generates = args.behaviour["generates"]
+            self._send(200, {"is_generation": not args.is_embedding if generates is None else generates})
         elif self.path == "/server_info":
             info = {
                 "cuda_graph_config": {
@@ -181,7 +193,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "enable_torch_symm_mem": False,
                 "enable_nccl_nvls": False,
                 "flashinfer_allreduce_fusion_backend": None,
-                "disable_radix_cache": False,
+                "disable_radix_cache": args.disable_radix_cache,
                 "page_size": 1,
                 "max_req_input_len": 2042,
             }
@@ -195,6 +207,8 @@ class _Handler(BaseHTTPRequestHandler):
         print(request)  # as a traceback might, so that tests see whether output is passed on
         if not self._has_key():
             self._send(401, {"error": "Unauthorized"})
+        elif self.path == "/v1/embeddings":
+            self._send(200, {"data": [{"embedding": each} for each in behaviour["embeddings"]]})
         elif self.path != "/v1/chat/completions":
             self._send(404, {"detail": "Not Found"})
         elif behaviour["chat_status"] != 200:

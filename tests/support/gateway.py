@@ -1,8 +1,6 @@
 """Runs listeners and gateways on a loop in another thread, so that tests can use blocking clients."""
 
 import asyncio
-import datetime
-import ipaddress
 import json
 import socket
 import ssl
@@ -13,12 +11,11 @@ from contextlib import contextmanager, suppress
 import httpx2
 import openai
 import uvloop
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
 
+from sealgate_server.certificates import self_signed
 from sealgate_server.config.gateway import GatewayConfig
+from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import Gateway
 from sealgate_server.gateway.api_keys import add_key
 from sealgate_server.listener import Listener, tls_context
@@ -30,35 +27,8 @@ CHAT = "/v1/chat/completions"
 HELLO = {"model": MODEL, "messages": [{"role": "user", "content": f"Hello {MARKER}"}]}
 
 
-def self_signed():
-    """A certificate for 127.0.0.1 and its key, as PEM."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=test")
-    now = datetime.datetime.now(datetime.UTC)
-    day = datetime.timedelta(days=1)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
-        )
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    return certificate.public_bytes(pem), key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-
-
 def trusting(certificate_pem):
     return ssl.create_default_context(cadata=certificate_pem.decode())
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
 
 
 def eventually(condition, seconds=10):
@@ -114,10 +84,12 @@ class RunningGateway:
             metrics_port=metrics_port,
             **settings,
         )
-        certificate, key = self_signed()
-        self.trust = trusting(certificate)
+        tls = self_signed("test", [])
+        self.ca_cert = folder / f"{self.port}.crt"
+        self.ca_cert.write_bytes(tls.certificate_pem)
+        self.trust = trusting(tls.certificate_pem)
         self.http = httpx2.Client(base_url=self.url, verify=self.trust, timeout=30, trust_env=False)
-        self._gateway = Gateway(self.config, self.status, tls_context(certificate, key))
+        self._gateway = Gateway(self.config, self.status, tls_context(tls.certificate_pem, tls.key_pem))
         self._submit = submit
         submit(self._gateway.start()).result()
 
@@ -172,8 +144,8 @@ def running_gateway(folder, engine, **settings):
 
 
 def read_until_closed(connection):
-    data = b""
+    data = bytearray()
     with suppress(ConnectionResetError):
         while chunk := connection.recv(1 << 16):
             data += chunk
-    return data
+    return bytes(data)

@@ -46,7 +46,8 @@ class PacedEngine:
     api_key: str | None = None
     metrics: bytes | None = None  # None: it has no /metrics
     reply: tuple[int, bytes] | None = None  # a status and body that replace every answer
-    # After `fault_after` tokens: "crash" drops the connection, "cut" ends the stream, "error" reports one.
+    # After `fault_after` tokens: "crash" drops the connection, "cut" ends the stream, "error" reports one,
+    # and "abort" ends it with that finish reason.
     fault: str | None = None
     fault_after: int = 2
     remember: bool = True  # keep `requests` and a prefix cache
@@ -127,7 +128,8 @@ class PacedEngine:
             if self.fault == "crash" and index == self.fault_after:
                 raise ConnectionAbortedError
             if self.fault and index == self.fault_after:
-                await emit(answer.failure() if self.fault == "error" else [])
+                answer.finish = self.fault
+                await emit({"error": answer.failure, "abort": answer.closing, "cut": list}[self.fault]())
                 break
             if index:
                 await asyncio.sleep(self.token_seconds)
@@ -155,7 +157,7 @@ def _embeddings(body):
         for index, each in enumerate(inputs)
     ]
     usage = {"prompt_tokens": len(inputs), "total_tokens": len(inputs), "completion_tokens": 0}
-    return {"data": data, "model": body["model"], "object": "list", "usage": usage}
+    return {"data": data, "model": "/the/models/folder", "object": "list", "usage": usage}
 
 
 class _Completion:
@@ -287,7 +289,8 @@ class _Response(_Completion):
             "output_tokens": len(self.pieces),
             "total_tokens": self.prompt_tokens + len(self.pieces),
         }
-        return self.response("completed", output=[self.item("".join(self.pieces))], usage=usage)
+        status = "cancelled" if self.finish == "abort" else "completed"
+        return self.response(status, output=[self.item("".join(self.pieces))], usage=usage)
 
     def opening(self):
         yield self.event("response.created", response=self.response("in_progress"))

@@ -1,9 +1,10 @@
-"""Gets the programs that tests need and PyPI does not have, on Debian and Ubuntu.
+"""Gets the programs that tests and benchmarks need and our own environment lacks, on Debian and Ubuntu.
 
 Servers are unpacked into .tools, because installing their packages would start them as services.
 """
 
 import ctypes.util
+import hashlib
 import os
 import shutil
 import subprocess
@@ -11,13 +12,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+from uv import find_uv_bin
+
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 
 # Program: (package, path in the package).
 UNPACKED = {
     "prometheus": ("prometheus", "usr/bin/prometheus"),
     "promtool": ("promtool", "usr/bin/promtool"),
+    "nginx": ("nginx", "usr/sbin/nginx"),
 }
+# Kept out of our environment, where their pins and pytest plugins would reach every test.
+PYTHON_CLIENTS = ("langchain-openai==1.8.11", "schemathesis==4.32.5")
+NODE_CLIENTS = ("openai@6.49.0",)  # 7 needs Node 22, and Debian 12 has 18
 
 
 def packages_to_install():
@@ -27,6 +34,8 @@ def packages_to_install():
         "git": shutil.which("git"),
         "libc6-dev": Path("/usr/include/stdio.h").exists(),
         "fuse3": ctypes.util.find_library("fuse3"),
+        "nodejs": shutil.which("node"),
+        "npm": shutil.which("npm"),
     }
     return [package for package, found in present.items() if not found]
 
@@ -38,6 +47,10 @@ def install(packages):
     subprocess.run(
         [*as_root, "apt-get", "install", "-y", "-qq", "--no-install-recommends", *packages], check=True
     )
+
+
+def find(program):
+    return shutil.which(program, path=os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", "")]))
 
 
 def unpack(programs):
@@ -59,15 +72,45 @@ def unpack(programs):
             (TOOLS / "bin" / program).symlink_to(Path("..", "root", path))
 
 
+def _environment(packages, commands):
+    """A folder in which `commands` have installed these packages. Other pins get another folder."""
+    folder = TOOLS / f"env-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:12]}"
+    if not (folder / "complete").exists():
+        print(f"Installing {', '.join(packages)} into {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for command in commands:
+            subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL, check=True)
+        (folder / "complete").touch()
+    return folder
+
+
+def python_environment(packages):
+    """The `bin` folder of a virtual environment that has them."""
+    uv = [find_uv_bin(), "--quiet", "--no-config"]
+    create = [*uv, "venv", "--no-project", "--python", sys.executable, "venv"]
+    fill = [*uv, "pip", "install", "--compile-bytecode", "--python", "venv", *packages]
+    return _environment(packages, [create, fill]) / "venv" / "bin"
+
+
+def node_environment(packages):
+    """The folder from which Node finds them."""
+    options = ["--prefix=.", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
+    return _environment(packages, [["npm", "install", *options, *packages]])
+
+
 def main():
-    search_path = os.pathsep.join([str(TOOLS / "bin"), os.environ.get("PATH", "")])
-    programs = [program for program in UNPACKED if not shutil.which(program, path=search_path)]
-    for step, wanted in ((install, packages_to_install()), (unpack, programs)):
+    for step, wanted in (
+        (install, packages_to_install()),
+        (unpack, [program for program in ("prometheus", "promtool") if not find(program)]),
+        (python_environment, PYTHON_CLIENTS),
+        (node_environment, NODE_CLIENTS),
+    ):
         try:
             if wanted:
                 step(wanted)
         except (OSError, subprocess.CalledProcessError) as error:
-            print(f"Could not get {', '.join(wanted)}; their tests will skip: {error}", file=sys.stderr)
+            print(f"Could not get {', '.join(wanted)}; their tests cannot run: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

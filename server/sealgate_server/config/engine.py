@@ -17,6 +17,7 @@ class EngineSettings(Document):
     # SGLang reads a colon in a model's name as a LoRA adapter.
     served_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/@+-]{0,199}$")]
     device: Literal["cuda", "cpu"] = "cuda"
+    embedding: bool = False
     context_length: PositiveInt | None = None
     tool_call_parser: _Word | None = None
     reasoning_parser: _Word | None = None

@@ -12,6 +12,7 @@ from sealgate_server.config.engine import EngineConfig
 from sealgate_server.engine.prerequisites import preflight
 from sealgate_server.engine.probes import Probes, avoids_multicast, overlaps_scheduling
 from sealgate_server.engine.process import EngineProcess
+from sealgate_server.engine.upstream import ModelLimits, ProbedUpstream
 from sealgate_server.status import Upstream
 
 _START_SECONDS = 2 * 3600  # the largest models compile kernels and capture graphs for most of an hour
@@ -24,7 +25,7 @@ _POLL_TIMEOUT_SECONDS = 5
 class Engine:
     """Use once: `start`, `self_test`, `wait`, and in every case `stop`. The first three may be cancelled."""
 
-    upstream: Upstream  # from `start` on
+    upstream: Upstream  # from `start` on; `self_test` adds the model's limits
 
     def __init__(self, config: EngineConfig, *, confidential_gpus: bool) -> None:
         self.adaptations: dict[str, bool] = {}  # filled by `self_test`
@@ -103,7 +104,7 @@ class Engine:
         loading.result()
 
     async def self_test(self) -> None:
-        """Prove that it generates and keeps caches apart, and read back which adaptations are in force."""
+        """Prove that it works and keeps caches apart, and read back which adaptations are in force."""
         if self._config.url is not None:
             return
         if (process := self._process) is None:
@@ -128,8 +129,16 @@ class Engine:
         async with self._session(_PROBE_SECONDS) as session:
             probes = Probes(session, self._config)
             info = await probes.server_info()
-            await probes.generate("Count from one to ten.", secrets.token_hex(16), max_tokens=2)
-            await probes.check_cache_isolation(info)
+            await probes.check_kind_of_model()
+            if self._config.embedding:
+                await probes.check_embedding(info)
+            else:
+                await probes.generate("Count from one to ten.", secrets.token_hex(16), max_tokens=2)
+                await probes.check_cache_isolation(info)
+            if (vocabulary := process.output.vocabulary) is None:
+                raise SealgateError("the engine did not tell the size of its vocabulary")
+            limits = ModelLimits(vocabulary, info.max_req_input_len, self._config.embedding)
+            self.upstream = ProbedUpstream(self.upstream.url, self.upstream.api_key, limits)
             return {
                 "piecewise_graphs": await probes.piecewise_graphs(info),
                 "overlap_scheduling": overlaps_scheduling(info),

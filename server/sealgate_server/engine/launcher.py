@@ -16,6 +16,7 @@ from typing import Any
 MINIMUM_VERSION = (1, 0, 1)
 # Printed before any file of the model is opened. What follows it can quote those files.
 OPENING_THE_MODEL = "sealgate: opening the model"
+VOCABULARY = "sealgate: vocabulary "  # no route of SGLang's tells its size
 
 
 def version_problem(version: str) -> str | None:
@@ -44,6 +45,14 @@ def run_scheduler(server_args: Any, port_args: Any, *rest: Any, **options: Any) 
     run_scheduler_process(server_args, port_args, *rest, **options)
 
 
+def init_tokenizer_manager(*arguments: Any, **options: Any) -> Any:
+    from sglang.srt.entrypoints import http_server
+
+    managers = http_server.init_tokenizer_manager(*arguments, **options)
+    print(f"\n{VOCABULARY}{managers[0].model_config.token_id_vocab_size}", file=sys.stderr, flush=True)
+    return managers
+
+
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.set_inheritable(False)
@@ -70,7 +79,11 @@ def main() -> None:
     server_args.resolve_once()
     # SGLang has no flag for an open socket. One that ignored this could not bind the port, and would end.
     http_server._reserve_http_socket = lambda _: listener
-    http_server.launch_server(server_args, run_scheduler_process_func=run_scheduler)
+    http_server.launch_server(
+        server_args,
+        init_tokenizer_manager_func=init_tokenizer_manager,
+        run_scheduler_process_func=run_scheduler,
+    )
 
 
 if __name__ == "__main__":

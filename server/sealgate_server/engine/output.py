@@ -5,7 +5,7 @@ import re
 from collections import deque
 
 from sealgate.errors import SealgateError, printable
-from sealgate_server.engine.launcher import OPENING_THE_MODEL
+from sealgate_server.engine.launcher import OPENING_THE_MODEL, VOCABULARY
 
 _QUOTED_LINES = 5
 _MAX_LINE_BYTES = 4096
@@ -48,6 +48,7 @@ class StartupOutput:
 
     def __init__(self) -> None:
         self.copy_worker_started = False
+        self.vocabulary: int | None = None
         self._partial = b""
         self._model_opened = False
         self._quotable: deque[str] = deque(maxlen=_QUOTED_LINES)
@@ -66,6 +67,8 @@ class StartupOutput:
             self._quotable.extend([printable(line)] if line else [])
             return
         self.copy_worker_started |= _COPY_WORKER in line
+        if size := re.match(rf"{VOCABULARY}(\d+)", line):
+            self.vocabulary = int(size[1])
         if (name := line.partition(":")[0]) in _BUILT_IN_ERRORS:
             self._exception = name
         if "Error" in line:  # warnings use some of the same phrases

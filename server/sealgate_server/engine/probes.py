@@ -5,13 +5,14 @@ from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from sealgate.errors import SealgateError
 from sealgate_server.config.engine import EngineConfig
 
 # Models with recurrent layers cache only at steps of some tens of tokens. On a CPU that many take seconds.
 _CACHE_PROBE_TOKENS = {"cuda": 320, "cpu": 24}
+_CHAT = "/v1/chat/completions"
 
 
 class _GraphPhase(BaseModel):
@@ -55,6 +56,18 @@ class _Completion(BaseModel):
     usage: _Usage
 
 
+class _ModelInfo(BaseModel):
+    is_generation: bool
+
+
+class _Embedding(BaseModel):
+    embedding: list[FiniteFloat] = Field(min_length=1)
+
+
+class _Embeddings(BaseModel):
+    data: tuple[_Embedding, _Embedding]
+
+
 def _failed(problem: str, next_step: str = "Check SGLang's version and engine.extra_args.") -> SealgateError:
     return SealgateError(f"the engine failed its self-test: {problem}", next_step=next_step)
 
@@ -67,7 +80,7 @@ class Probes:
     async def _ask(self, path: str, body: dict[str, Any] | None = None) -> str:
         try:
             async with self._session.request("POST" if body else "GET", path, json=body) as response:
-                if response.status == 400 and body:
+                if response.status == 400 and path == _CHAT:
                     raise _failed("it refused a short chat", "Check that the model has a chat template.")
                 if response.status != 200:
                     raise _failed(f"{path} answered with status {response.status}")
@@ -82,6 +95,27 @@ class Probes:
             fields = ", ".join(str(each["loc"][0]) if each["loc"] else "JSON" for each in error.errors())
         raise _failed(f"/server_info has no usable {fields}")
 
+    async def check_kind_of_model(self) -> None:
+        """SGLang goes by the architecture, whatever it was told."""
+        try:
+            generates = _ModelInfo.model_validate_json(await self._ask("/model_info")).is_generation
+        except ValidationError:
+            raise _failed("/model_info has no usable is_generation") from None
+        if generates == self._config.embedding:
+            problem = "this model makes no embeddings" if generates else "this model makes only embeddings"
+            raise _failed(problem, f"Set engine.embedding = {str(not generates).lower()}.")
+
+    async def check_embedding(self, info: ServerInfo) -> None:
+        if not info.disable_radix_cache:
+            raise _failed("its prefix cache is on, and for embeddings all callers would share it")
+        body = {"model": self._config.served_name, "input": ["A red apple.", "Count from one to ten."]}
+        try:
+            first, second = _Embeddings.model_validate_json(await self._ask("/v1/embeddings", body)).data
+        except ValidationError:
+            raise _failed("its answer to two texts is not two embeddings") from None
+        if first == second:
+            raise _failed("it gave two different texts the same embedding")
+
     async def generate(self, prompt: str, salt: str, max_tokens: int = 1) -> int:
         """Chat as the gateway does. Returns how many of the prompt's tokens came from the cache."""
         body = {
@@ -93,7 +127,7 @@ class Probes:
             "routed_dp_rank": 0 if self._config.data_parallel > 1 else None,  # each replica has its own cache
         }
         try:
-            usage = _Completion.model_validate_json(await self._ask("/v1/chat/completions", body)).usage
+            usage = _Completion.model_validate_json(await self._ask(_CHAT, body)).usage
         except ValidationError:
             raise _failed("its answer to a chat is not a completion") from None
         if usage.completion_tokens < 1:

@@ -29,9 +29,13 @@ _ALWAYS = [
     "--enable-metrics",
     "--enable-cache-report",
     "--log-level-http=warning",
+    # Else a long prompt for a completion is tokenized on the loop that sends everyone's tokens.
+    "--enable-dynamic-batch-tokenizer",
     # An allow-list that no host can match: prompts can then name neither URLs nor local files as media.
     "--allowed-media-domains=none.invalid",
 ]
+# SGLang takes no cache salt for embeddings, so tenants would share the cache.
+_EMBEDDING_FLAGS = ["--is-embedding", "--disable-radix-cache"]
 _CPU_FLAGS = ["--attention-backend=torch_native", "--sleep-on-idle"]
 _CPU_TOKENS = 8192  # SGLang would otherwise fill most of the machine's memory with its cache
 _CPU_REQUESTS = 8
@@ -93,11 +97,11 @@ def unsafe_settings(config: EngineConfig) -> dict[str, str]:
 def arguments(config: EngineConfig, model: Path) -> list[str]:
     """All but the address and the key. The prefill graph backend goes unnamed: naming it skips its guards."""
     values = config.model_dump(include=set(EngineSettings.model_fields), exclude_none=True)
-    fixed = _ALWAYS
+    fixed = _ALWAYS + _EMBEDDING_FLAGS if config.embedding else _ALWAYS
     if config.device == "cpu":
         tokens = max(_CPU_TOKENS, config.context_length or 0)
         values = {"max_total_tokens": tokens, "max_running_requests": _CPU_REQUESTS} | values
-        fixed = _ALWAYS + _CPU_FLAGS
+        fixed = fixed + _CPU_FLAGS
     chosen = [f"--{flag}={values[name]}" for name, flag in _FLAGS.items() if name in values]
     return [f"--model-path={model}", *chosen, *fixed, *config.extra_args]
 

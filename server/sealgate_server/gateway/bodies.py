@@ -2,14 +2,15 @@
 
 import codecs
 import hmac
-import re
 import secrets
 from typing import Any, NamedTuple
 
 import orjson
 from pydantic import ValidationError
 
+from sealgate_server.engine.upstream import ModelLimits
 from sealgate_server.gateway.errors import ApiError, unknown_model
+from sealgate_server.gateway.hazards import check_hazards, prompts_of
 from sealgate_server.gateway.json_limits import check_shape
 from sealgate_server.gateway.routes import DEFINITIONS, EMBEDDINGS, RESPONSES, Route
 
@@ -39,8 +40,6 @@ REFUSED_FIELDS = {
 }
 
 _FIELD_NAMES = {name for schema in DEFINITIONS.values() for name in schema["properties"]}
-# Quotes within strings are escaped, so in JSON that we wrote this matches only real keys.
-_OUTSIDE_REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef)":"[^#]')
 
 
 class Prepared(NamedTuple):
@@ -56,7 +55,7 @@ class Preparer:
         self._served_name = served_name
         self._salt_secret = secrets.token_bytes(32)
 
-    def prepare(self, route: Route, raw: bytes, key_hash: str) -> Prepared:
+    def prepare(self, route: Route, raw: bytes, key_hash: str, limits: ModelLimits | None) -> Prepared:
         fields = _validated(route, _parsed(raw))
         if fields["model"] != self._served_name:
             raise unknown_model(self._served_name)
@@ -67,17 +66,14 @@ class Preparer:
             fields["store"] = False
         elif stream:
             fields["stream_options"] = {**options, "include_usage": True}  # for the metrics
-        if route is not EMBEDDINGS:  # SGLang takes no salt there
+        if route is not EMBEDDINGS:  # SGLang takes no salt there, so its cache is off for such models
             # The hash has a fixed length, so no two pairs give the same message.
             message = (key_hash + (fields.get("cache_salt") or "")).encode()
             fields["cache_salt"] = hmac.digest(self._salt_secret, message, "sha256").hex()
         # A serializer warning would quote the value.
         body = route.schema.serializer.to_json(fields, exclude_none=True, warnings=False)
-        if _OUTSIDE_REFERENCE.search(body):
-            raise ApiError(400, "invalid_value", "A schema's `$ref` must start with `#`: nothing is fetched.")
-        prompt = fields.get("prompt")
-        batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-        one_choice = not batch and fields.get("n") in (None, 1)
+        check_hazards(route, fields, body, limits)
+        one_choice = len(prompts_of(route, fields)) <= 1 and fields.get("n") in (None, 1)
         return Prepared(body, stream, bool(options.get("include_usage")), padded, one_choice)
 
 

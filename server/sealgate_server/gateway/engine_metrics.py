@@ -3,11 +3,11 @@
 import asyncio
 import re
 
-import aiohttp
-
+from sealgate_server.gateway.engine_client import EngineClient
 from sealgate_server.status import Upstream
 
-_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_TIMEOUT_SECONDS = 2
+_MAX_BYTES = 16 << 20
 
 _SAFE_LABELS = (
     *("model_name", "engine_type", "tp_rank", "pp_rank", "dp_rank", "moe_ep_rank", "le", "gt"),
@@ -21,16 +21,19 @@ _SAFE_LINE = re.compile(
 )
 
 
-async def scrape(engine: aiohttp.ClientSession, upstream: Upstream | None) -> bytes:
+async def scrape(engine: EngineClient, upstream: Upstream | None) -> bytes:
     """Empty if there is no engine, or it has no such metrics."""
     if upstream is None:
         return b""
     try:
-        async with engine.get(
-            upstream.url.rstrip("/") + "/metrics", timeout=_TIMEOUT, allow_redirects=False
-        ) as reply:
-            text = await reply.read() if reply.status == 200 else b""
-    except (aiohttp.ClientError, OSError):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            connection = await engine.connect(upstream)
+            try:
+                found = await connection.ask("/metrics") == 200
+                text = await connection.read_start(_MAX_BYTES) if found else b""
+            finally:
+                engine.release(connection, upstream)
+    except OSError:
         return b""
     return await asyncio.to_thread(_safe_lines, text)
 

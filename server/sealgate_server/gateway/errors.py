@@ -53,23 +53,38 @@ def engine_failed() -> ApiError:
     return ApiError(502, "engine_error", "The engine failed before it finished this request.")
 
 
+def internal_error() -> ApiError:
+    return ApiError(500, "internal_error", "The gateway failed on this request.")
+
+
+def context_exceeded(tokens: int) -> ApiError:
+    # Clients match on the first sentence.
+    message = (
+        f"This model's maximum context length is {tokens} tokens. "
+        "Shorten the input, or ask for fewer output tokens."
+    )
+    return ApiError(400, "context_length_exceeded", message)
+
+
+def wrong_kind_of_model(*, embedding: bool) -> ApiError:
+    message = "This model makes only embeddings." if embedding else "This model does not make embeddings."
+    return ApiError(400, "not_supported", message, param="model")
+
+
 def from_engine(status: object, text: bytes) -> ApiError:
     """Our words for an engine's error, whose own can quote prompts and file paths."""
     if status in (429, 503):
         return overloaded()
     if status in (404, 405, 501):
         return ApiError(404, "not_supported", "The engine does not offer this route for this model.")
+    if b"Grammar accept_token failed" in text:  # SGLang's status is 500, on which clients would try again
+        return ApiError(400, "rejected_by_engine", "No output can satisfy this grammar with these settings.")
     if status not in (400, 413, 422):
         return engine_failed()
     if limit := _CONTEXT_LIMIT.search(text):
-        # Clients match on this sentence.
-        message = (
-            f"This model's maximum context length is {int(limit[1])} tokens. "
-            "Shorten the input, or ask for fewer output tokens."
-        )
-        return ApiError(400, "context_length_exceeded", message)
+        return context_exceeded(int(limit[1]))
     if b"does not appear to be an embedding model" in text:
-        return ApiError(400, "not_supported", "This model does not make embeddings.", param="model")
+        return wrong_kind_of_model(embedding=False)
     return ApiError(
         400,
         "rejected_by_engine",

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
-import aiohttp
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import Metric, ProcessCollector, generate_latest
 
 from sealgate_server.gateway import engine_metrics
+from sealgate_server.gateway.engine_client import EngineClient
 from sealgate_server.gateway.metrics import Metrics, gauge
 from sealgate_server.gateway.web import new_app
 from sealgate_server.status import Status
@@ -23,7 +23,7 @@ class _Snapshot:
 
 
 def operations_app(
-    status: Status, metrics: Metrics, engine: aiohttp.ClientSession, draining: asyncio.Event
+    status: Status, metrics: Metrics, engine: EngineClient, draining: asyncio.Event
 ) -> FastAPI:
     app = new_app()
     process = ProcessCollector("sealgate", registry=None)

@@ -1,6 +1,7 @@
 """From the engine's answer to the caller's. `EventStream.feed` runs for every token, so keep it lean."""
 
 import json
+import re
 import time
 from typing import Any, ClassVar
 
@@ -9,31 +10,42 @@ import orjson
 from sealgate_server.gateway.bodies import Prepared
 from sealgate_server.gateway.errors import ApiError, engine_failed, from_engine
 from sealgate_server.gateway.exchange import Exchange
-from sealgate_server.gateway.routes import RESPONSES, Route
+from sealgate_server.gateway.routes import EMBEDDINGS, RESPONSES, Route
 
 # An event is about 250 bytes and the model's name, so every event of one token fits in one block.
 PADDING_BYTES = 512
 
 _USAGE_KEY = b'"usage":'
 _MAX_USAGE_BYTES = 4096
+_DECODER = json.JSONDecoder()
+_ABORTED = b'"finish_reason":"abort"'
+_MODEL = re.compile(rb'"model": ?("(?:[^"\\]|\\.)*")')
 
 
-def inspect_reply(route: Route, body: bytes, exchange: Exchange) -> None:
-    """Note the usage of an answer that is not streamed."""
+def checked_reply(route: Route, body: bytes, exchange: Exchange, served_name: str) -> bytes:
+    """An answer that is not streamed, as the caller gets it. Notes its usage."""
     if route is RESPONSES:
         _inspect_response(_object(body), exchange)
-    elif (found := body.rfind(_USAGE_KEY)) >= 0:
-        # Embeddings and logprobs can be too large to parse on the loop. Usage comes after them.
+        return body
+    # Embeddings and logprobs can be too large to parse on the loop. Within text, quotes are escaped.
+    if route is not EMBEDDINGS and _ABORTED in body:
+        raise engine_failed()
+    if (found := body.rfind(_USAGE_KEY)) >= 0:
         text = body[found + len(_USAGE_KEY) : found + _MAX_USAGE_BYTES].decode(errors="replace")
         try:
-            exchange.note_usage(json.JSONDecoder().raw_decode(text.lstrip())[0])
+            exchange.note_usage(_DECODER.raw_decode(text.lstrip())[0])
         except ValueError:
             raise engine_failed() from None
+    # For embeddings, SGLang gives the model's folder as its name.
+    if route is EMBEDDINGS and (name := _MODEL.match(body, max(0, body.rfind(b'"model":')))):
+        view = memoryview(body)
+        return b"".join((view[: name.start(1)], orjson.dumps(served_name), view[name.end(1) :]))
+    return body
 
 
 def _inspect_response(response: dict[str, Any], exchange: Exchange) -> None:
     exchange.note_usage(response.get("usage"))
-    if response.get("error") or response.get("status") == "failed":
+    if response.get("error") or response.get("status") in ("failed", "cancelled"):
         raise engine_failed()
 
 
@@ -48,9 +60,9 @@ def _object(text: bytes) -> dict[str, Any]:
 
 
 class EventStream:
-    """Passes server-sent events on, padded. After the first token it parses only those with a mark."""
+    """Passes server-sent events on, padded. After the first token, those with the mark go unparsed."""
 
-    _marks: ClassVar[tuple[bytes, bytes, bytes]] = (b'"error"', b'_tokens"', b"[DONE]")
+    _token_mark: ClassVar[bytes] = b'"finish_reason":null'  # no text can hold it: its quotes are escaped
 
     def __init__(self, request: Prepared, exchange: Exchange, served_name: str) -> None:
         self.ended = False
@@ -63,8 +75,16 @@ class EventStream:
 
     def feed(self, data: bytes) -> bytes:
         """What to send for the next bytes from the engine."""
-        if b"\r" in data:
-            data = data.replace(b"\r", b"")
+        size = len(data) - 2
+        if (
+            not self._awaiting_token
+            and not self._unfinished
+            and data.find(b"\n\n") == size
+            and data.find(self._token_mark) >= 0
+        ):  # the usual case: one whole event, with a token
+            self._events += 1
+            return data[:size].ljust(size + -size % self._block) + b"\n\n"
+        data = data.replace(b"\r", b"")
         if self._unfinished:
             self._unfinished += data
             if self._unfinished.find(b"\n\n", -len(data) - 1) < 0:
@@ -73,11 +93,10 @@ class EventStream:
         events = data.split(b"\n\n")
         if rest := events.pop():
             self._unfinished += rest
-        first, second, third = self._marks
-        block = self._block
+        mark, block = self._token_mark, self._block
         out = []
         for event in events:
-            if self._awaiting_token or first in event or second in event or third in event:
+            if self._awaiting_token or mark not in event:
                 try:
                     passes = self._inspect(event)
                 except ApiError as error:
@@ -109,6 +128,8 @@ class EventStream:
         document = _object(data.partition(b"\n")[0])
         if error := document.get("error"):
             raise from_engine(error.get("code") if isinstance(error, dict) else None, data)
+        if _ABORTED in data:
+            raise engine_failed()
         if self._awaiting_token and self._has_token(document):
             self._awaiting_token = False
             self._exchange.first_token_at = time.perf_counter()
@@ -133,7 +154,7 @@ class EventStream:
 class ResponsesStream(EventStream):
     """The Responses API names its events, and ends with the whole response in place of `[DONE]`."""
 
-    _marks = (b'"error"', b'"response"', b"[DONE]")
+    _token_mark = b".delta\ndata:"
 
     def _has_token(self, document: dict[str, Any]) -> bool:
         return bool(document.get("delta"))

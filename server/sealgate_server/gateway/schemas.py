@@ -12,6 +12,8 @@ _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+_Grammar = Annotated[str, Field(max_length=64 << 10)]
+_Stop = Annotated[str, Field(max_length=1024)]
 _Word = Annotated[str, Field(pattern=r"^[a-z_]{1,32}$")]
 _Schema = dict[str, Any]
 _Prompts = str | _List[str] | _List[_Count] | _List[_List[_Count]]
@@ -20,6 +22,11 @@ _InlineImage = Annotated[str, Field(pattern=r"^data:image/(png|jpeg|jpg|gif|webp
 _Detail = Literal["auto", "low", "high"]
 _ToolMode = Literal["auto", "none", "required"]
 _ByType = Field(discriminator="type")
+
+
+def _above_zero(top_p: float) -> float:
+    """OpenAI takes 0 to mean the likeliest token. SGLang refuses it, and works in 32 bits."""
+    return max(top_p, 1e-9)
 
 
 class StreamOptions(TypedDict, total=False):
@@ -50,13 +57,13 @@ class Generation(Request, total=False):
     stream_options: StreamOptions | None
     cache_salt: Annotated[str, Field(max_length=1024)] | None
     temperature: Annotated[float, Field(ge=0, le=2)] | None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None
+    top_p: Annotated[_Fraction, AfterValidator(_above_zero)] | None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None
     min_p: _Fraction | None
     frequency_penalty: _Penalty | None
     presence_penalty: _Penalty | None
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None
-    stop: str | Annotated[_List[str], Field(max_length=256)] | None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=2)] | None  # logits are divided by it
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=32)] | None
 
 
 class JsonSchema(TypedDict, total=False):
@@ -84,9 +91,9 @@ class Sampling(Generation, total=False):
         | None
     )
     response_format: ResponseFormat | None
-    regex: str | None
-    ebnf: str | None
-    stop_token_ids: _List[_Count] | None
+    regex: _Grammar | None
+    ebnf: _Grammar | None
+    stop_token_ids: Annotated[_List[_Count], Field(max_length=256)] | None  # widens a table on the GPU
     no_stop_trim: bool | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None

@@ -3,12 +3,12 @@
 import asyncio
 import resource
 import ssl
-from contextlib import AsyncExitStack, suppress
-
-import aiohttp
+import sys
+from contextlib import AsyncExitStack, closing, suppress
 
 from sealgate_server.config.gateway import GatewayConfig
 from sealgate_server.gateway.api import Api
+from sealgate_server.gateway.engine_client import EngineClient
 from sealgate_server.gateway.metrics import Metrics
 from sealgate_server.gateway.operations import operations_app
 from sealgate_server.gateway.relay import Relay
@@ -16,9 +16,6 @@ from sealgate_server.gateway.slots import Slots
 from sealgate_server.gateway.tenants import Tenants
 from sealgate_server.listener import Listener
 from sealgate_server.status import Status
-
-# Below the 5 s after which SGLang and vLLM close an idle connection, or a request could meet the close.
-_ENGINE_KEEP_ALIVE_SECONDS = 3
 
 
 class Gateway:
@@ -39,9 +36,10 @@ class Gateway:
         draining = asyncio.Event()
         async with AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(tenants.keep_fresh()).cancel)
-            engine = await stack.enter_async_context(_engine_session())
-            relay = Relay(status, tenants, slots, engine)
-            stack.callback(relay.worker.shutdown, wait=False, cancel_futures=True)
+            engine = stack.enter_context(closing(EngineClient()))
+            # The memory that waiting bodies may hold bounds this queue.
+            relay = Relay(status, tenants, slots, engine, Slots(1, sys.maxsize, config.queue_timeout))
+            stack.push_async_callback(relay.worker.close)
 
             app = operations_app(status, metrics, engine, draining)
             operations = Listener(app, host=config.metrics_host, port=config.metrics_port, tls=None)
@@ -59,18 +57,6 @@ class Gateway:
     async def stop(self) -> None:
         """Take no new requests, and give open ones `drain_timeout` to finish. Health answers meanwhile."""
         await self._running.aclose()
-
-
-def _engine_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ENGINE_KEEP_ALIVE_SECONDS),
-        # A generation takes as long as it takes; a caller that gives up ends it.
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-        cookie_jar=aiohttp.DummyCookieJar(),  # a shared jar would carry state between tenants
-        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-        auto_decompress=False,
-        read_bufsize=64 << 10,
-    )
 
 
 def _allow_many_sockets() -> None:

@@ -25,6 +25,7 @@ class Tenant:
     def __init__(self, name: str, entry: TenantEntry) -> None:
         self.name = name
         self.entry = entry
+        self.held_bytes = 0
         self._open_requests = 0
         self._allowance = math.inf  # a token bucket that holds one minute's requests
         self._refilled = time.monotonic()

@@ -1,0 +1,218 @@
+"""HTTP/1.1 to the engine, on httptools' parser.
+
+A general client wakes a task for every token. This one hands the bytes on from the socket's own callback.
+"""
+
+import asyncio
+import io
+import time
+from collections.abc import Callable
+from typing import cast
+from urllib.parse import quote, urlsplit
+
+import httptools
+
+from sealgate_server.status import Upstream
+
+# Below the 5 s after which vLLM and a stock SGLang close an idle connection, or a request could meet that.
+KEEP_ALIVE_SECONDS = 3
+
+_CONNECT_SECONDS = 10
+_MAX_UNREAD_BYTES = 64 << 10
+
+
+class EngineConnection(asyncio.Protocol):
+    """One request at a time. Every failure is an OSError without text, as the engine's could quote it."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, head: bytes, prefix: bytes) -> None:
+        self.status = 0
+        self.complete = True  # no answer is outstanding
+        self.used_at = 0.0
+        self._head, self._prefix = head, prefix
+        self._loop = asyncio.get_running_loop()
+        self._unread: list[bytes] = []
+        self.on_body = self._unread.append
+        self._parser = httptools.HttpResponseParser(self)
+        self._framed = self._keep_alive = self._lost = False
+        self._consume: Callable[[bytes], bool] | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def ask(self, path: str, body: bytes | None = None) -> int:
+        """POST, or GET if there is no body. Returns the status."""
+        self.status = 0
+        self.complete = self._framed = self._keep_alive = False
+        if self._transport.is_closing():
+            raise ConnectionError
+        target = self._prefix + path.encode()
+        if body is None:
+            self._transport.write(b"GET %b%b\r\n" % (target, self._head))
+        else:
+            head = b"POST %b%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+            self._transport.writelines((head % (target, self._head, len(body)), body))
+        await self._woken()
+        if not self.status:
+            raise ConnectionError
+        return self.status
+
+    async def feed(self, consume: Callable[[bytes], bool]) -> bool:
+        """Give `consume` the body as it comes, until it returns False. Returns whether there is more."""
+        if self._unread and not consume(self._take()):
+            return not self.complete
+        if not self.complete and not self._lost:
+            self._consume = consume
+            self._transport.resume_reading()
+            await self._woken()
+        elif not self.complete:
+            raise ConnectionError
+        return not self.complete or bool(self._unread)
+
+    async def read(self, note_size: Callable[[int], object]) -> bytes:
+        """The whole body. `note_size` hears of each piece, and may raise."""
+        body = io.BytesIO()
+
+        def keep(piece: bytes) -> bool:
+            note_size(body.write(piece))
+            return True
+
+        while await self.feed(keep):
+            pass
+        return body.getvalue()
+
+    async def read_start(self, size: int) -> bytes:
+        """The body, or as much of it as first comes to `size` bytes."""
+        body = io.BytesIO()
+
+        def keep(piece: bytes) -> bool:
+            body.write(piece)
+            return body.tell() < size
+
+        while await self.feed(keep) and body.tell() < size:
+            pass
+        return body.getvalue()
+
+    def reusable(self) -> bool:
+        """Anything left of one caller's exchange would become part of the next one's."""
+        return (
+            self.complete
+            and self._keep_alive
+            and not self._unread
+            and not self._transport.is_closing()
+            and not self._transport.get_write_buffer_size()
+        )
+
+    def close(self) -> None:
+        """This is what makes the engine abort a request."""
+        self._transport.abort()
+
+    async def _woken(self) -> None:
+        self._waiter = self._loop.create_future()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = self._consume = None
+
+    def _wake(self, error: Exception | None = None) -> None:
+        waiter, self._waiter, self._consume = self._waiter, None, None
+        if waiter and not waiter.done():
+            if error:
+                waiter.set_exception(error)
+            else:
+                waiter.set_result(None)
+
+    def _take(self) -> bytes:
+        data = b"".join(self._unread)
+        self._unread.clear()
+        return data
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lost = True
+        self._wake()
+
+    def eof_received(self) -> None:
+        if self.status and not self._framed:  # such a body ends with its connection
+            self.complete = True
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close()
+            return
+        if (consume := self._consume) is not None:
+            try:
+                if (self._unread and not consume(self._take())) or self.complete:
+                    self._wake()
+            except Exception as error:
+                self._wake(error)
+        elif self.status:
+            self._wake()
+            if not self.complete and sum(map(len, self._unread)) > _MAX_UNREAD_BYTES:
+                self._transport.pause_reading()
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise ConnectionError  # nobody asked for this answer
+
+    def on_header(self, name: bytes, _: bytes) -> None:
+        self._framed |= name.lower() in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+        self._keep_alive = self.status >= 200 and self._parser.should_keep_alive()
+
+
+class EngineClient:
+    """Keeps connections for reuse. It has no cookies, follows no redirects and sends no header of others."""
+
+    def __init__(self) -> None:
+        self._upstream: Upstream | None = None
+        self._idle: list[EngineConnection] = []
+
+    async def connect(self, upstream: Upstream) -> EngineConnection:
+        """The connection has to go to `release`."""
+        if upstream is not self._upstream:
+            self.close()
+            self._upstream = upstream
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.reusable() and time.monotonic() - connection.used_at < KEEP_ALIVE_SECONDS:
+                return connection
+            connection.close()
+        return await _opened(upstream)
+
+    def release(self, connection: EngineConnection, upstream: Upstream) -> None:
+        if upstream is self._upstream and connection.reusable():
+            connection.used_at = time.monotonic()
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        self._upstream = None
+        while self._idle:
+            self._idle.pop().close()
+
+
+async def _opened(upstream: Upstream) -> EngineConnection:
+    url = urlsplit(upstream.url)
+    tls = url.scheme == "https"
+    head = f" HTTP/1.1\r\nhost: {url.netloc.rpartition('@')[2]}\r\n"
+    if upstream.api_key:
+        head += f"authorization: Bearer {upstream.api_key}\r\n"
+    prefix = quote(url.path.rstrip("/"), safe="/%")
+    async with asyncio.timeout(_CONNECT_SECONDS):
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: EngineConnection(head.encode(), prefix.encode()),
+            url.hostname or "",
+            url.port or (443 if tls else 80),
+            ssl=tls or None,
+        )
+    return connection
