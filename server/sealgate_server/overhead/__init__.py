@@ -1,0 +1,1 @@
+"""What confidential computing costs: measuring it, comparing two runs, and planning capacity."""
