@@ -25,12 +25,17 @@ _log = logging.getLogger("sealgate.boot")
 
 def hardware_for(config: ServerConfig) -> Hardware:
     if config.simulate is None:
-        return LocalHardware(config.hardware.tsm_dir)
+        local = config.hardware
+        return LocalHardware(local.tsm_dir, gpu_collector=local.gpu_collector, sdk_python=local.sdk_python)
     from sealgate.simulate import SimulatedHardware, Simulation
 
     machine = config.simulate
     return SimulatedHardware(
-        Simulation.load(machine.dir), tee=machine.tee, gpus=machine.gpus, fault=machine.fault
+        Simulation.load(machine.dir),
+        tee=machine.tee,
+        gpus=machine.gpus,
+        fault=machine.fault,
+        protected_pcie=machine.protected_pcie,
     )
 
 

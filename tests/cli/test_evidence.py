@@ -136,7 +136,8 @@ def test_a_policy_can_refuse_an_evaluation_that_is_still_valid(policy_with):
 def test_a_policy_refuses_recorded_protected_pcie(policy_with):
     policy = policy_with({"tdx": {"mr_td": "00" * 48}, "gpu": {"count": 8}})
     folder = needs.vectors("gpu", "nras", "hopper-8gpu-20260407")
-    assert failure_ids(verify(folder, "--at", 1775588312, "--policy", policy)[1]) == {"gpu.protected-pcie"}
+    refused = verify(folder, "--at", 1775588312, "--policy", policy)[1]
+    assert failure_ids(refused) == {"gpu.protected-pcie", "switch.count"}
 
 
 def test_the_nonce_is_the_report_data_padded_with_zeros():
@@ -180,8 +181,9 @@ def test_amds_certificates_in_one_pem_file(save):
 @pytest.mark.parametrize(
     ("name", "check"), [("request.json", "nras.missing"), ("response.json", "nras.unknown-key")]
 )
-def test_half_of_the_gpu_evidence_cannot_be_checked(name, check):
-    code, document = verify(needs.vectors(*NRAS, name), "--at", NRAS_TIME)
+def test_half_of_the_gpu_evidence_cannot_meet_a_policy(policy_with, name, check):
+    policy = policy_with({"tdx": {"mr_td": "00" * 48}, "gpu": {"count": 1}})
+    code, document = verify(needs.vectors(*NRAS, name), "--at", NRAS_TIME, "--policy", policy)
     assert (code, failure_ids(document)) == (5, {check})
 
 
@@ -189,7 +191,11 @@ def test_good_gpus_do_not_hide_a_bad_cpu():
     code, document = verify(
         needs.vectors(*NRAS), needs.vectors("cpu", "snp-11", "report.bin"), "--at", NRAS_TIME
     )
-    assert (code, set(document["claims"]), set(document["unverified"])) == (5, {"gpu", "nras"}, {"cpu"})
+    assert (code, set(document["claims"]), set(document["unverified"])) == (
+        5,
+        {"gpu", "reports", "nras"},
+        {"cpu"},
+    )
 
 
 def test_text_from_evidence_cannot_drive_the_terminal(save):
@@ -214,6 +220,10 @@ def test_text_from_evidence_cannot_drive_the_terminal(save):
         (b"\xff\x00\x80", "not a kind of evidence"),
         (b'{"pcrs": []}', "not a kind of evidence"),
         (b"{", "not valid JSON"),
+        (
+            b'{"nonce":"%s","arch":"RUBIN","evidence_list":[{"evidence":"","certificate":""}]}' % (b"0" * 64),
+            "RUBIN",
+        ),
         pytest.param(b"[" * 100_000, "not valid JSON", id="nested"),
         (b"\x30\x82\x01", "not a whole certificate"),
         (b'[{"imr": 0}]', "belongs with a TDX quote"),
@@ -233,7 +243,8 @@ def test_a_file_that_is_not_understood_is_never_skipped(save, content, message):
         (["cpu"], "one level deep"),
         (["cpu/absent"], "cannot read"),
         (["cpu/tdx-01", "cpu/roots/intel-sgx-root-ca.der"], "neither AMD's nor in the JWKS"),
-        (["gpu/evidence/ppcie-570-4switch.json"], "only Hopper and Blackwell"),
+        (["gpu/evidence/ppcie-570-8gpu.json", "gpu/evidence/ppcie-590-8gpu.json"], "each hold a different"),
+        (["gpu/evidence/ppcie-570-4switch.json", "gpu/nras/unknown-kid-20260904"], "without its request"),
     ],
 )
 def test_files_that_are_not_one_machine(paths, message):

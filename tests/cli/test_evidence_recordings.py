@@ -37,12 +37,9 @@ NRAS_REFUSALS = {
     "fail-nonce-8gpu-20260629": (3, {"gpu.nonce", "nras.result"}),
     "unknown-kid-20260904": (5, {"nras.unknown-key"}),
     "claims3-hopper-nokey-20250611": (3, {"nras.signer"}),
-    "claims3-switch-staging-nokey-20250628": (
-        3,
-        {"nras.signer", "nras.issuer", "nras.devices", "nras.claim"},
-    ),
+    "claims3-switch-staging-nokey-20250628": (3, {"nras.signer", "nras.issuer"}),
     "dev-service-canned-20251120": (3, {"nras.signer", "nras.issuer", "nras.measurements", "nras.claim"}),
-    "claims4-overall-only-20261007": (3, {"nras.signer", "nras.devices", "nras.claims-version"}),
+    "claims4-overall-only-20261007": (3, {"nras.signer", "nras.devices"}),
 }
 
 
@@ -103,19 +100,21 @@ def test_nras_recording(name):
     )
     assert (code == 0) == (item["expected_verdict"] == "accept")
     assert (code, failure_ids(document)) == NRAS_REFUSALS.get(name, (0, set()))
+    summary, listed = ("nras_switches", "switches") if "switch" in name else ("nras", "devices")
 
     shown = document["unverified" if code else "claims"]
     names = {"iss": "issuer", "overall": "overall_result", "nbf": "not_before", "exp": "expires_at"}
     for key in expected.keys() & {*names, "claims_version", "kid"}:
-        assert shown["nras"][names.get(key, key)] == expected[key]
+        assert shown[summary][names.get(key, key)] == expected[key]
     if "x-nvidia-error-details" in expected:
         assert "4010 NONCE_NOT_MATCHING" in [failure["observed"] for failure in document["failures"]]
     if "hwmodel" in expected:
-        devices = shown["gpu"]["devices"]
-        assert shown["nras"]["hardware_models"] == [expected["hwmodel"]]
+        devices = shown["gpu"][listed]
+        assert shown[summary]["hardware_models"] == [expected["hwmodel"]]
         assert [device["ueid"] for device in devices] == list(expected["ueids"].values())
-        assert devices[0]["driver_version"] == expected.get("x-nvidia-gpu-driver-version", "")
-        assert devices[0]["vbios_version"] == expected.get("x-nvidia-gpu-vbios-version", "")
+        for field, value in devices[0].items():
+            claim = f"x-nvidia-{'switch' if 'switch' in name else 'gpu'}-{field.replace('_', '-')}"
+            assert field == "ueid" or value == expected.get(claim, "")
     if code == 0:
         assert any("NVSwitches" in gap for gap in document["not_checked"]) == (expected["devices"] == 8)
 

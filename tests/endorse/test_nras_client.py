@@ -6,7 +6,7 @@ import pytest
 
 from sealgate.errors import InputError, Refusal
 from sealgate.evidence.roots import VENDOR_ROOTS
-from sealgate.evidence.types import Evidence
+from sealgate.evidence.types import Endorsements, Evidence
 from sealgate.simulate import SimulatedHardware, nras
 from sealgate.simulate.web import Response
 from sealgate.verify.gpu import verify_gpus
@@ -36,7 +36,11 @@ def test_a_recorded_exchange(vendors, endorser, evidence, name):
     at = jwt.decode(overall, options={"verify_signature": False})["iat"]
     state = gpus.state.model_copy(update={"cc_feature": 0, "multi_gpu_mode": 1} if "8gpu" in name else {})
     claims = verify_gpus(
-        gpus.model_copy(update={"state": state}), answer, roots=VENDOR_ROOTS, at=at, nonce=nonce
+        gpus.model_copy(update={"state": state}),
+        Endorsements(nras=answer),
+        roots=VENDOR_ROOTS,
+        at=at,
+        nonce=nonce,
     )
     assert (len(claims.devices), claims.simulated) == (len(entries), False)
 

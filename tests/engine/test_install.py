@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from sealgate.errors import SealgateError
+from sealgate_server import environments
 from sealgate_server.engine import install, install_cpu_engine
 from tests.support import needs
 from tests.support.cli import sealgate_json
@@ -29,7 +30,7 @@ def cache(monkeypatch, tmp_path):
     (tmp_path / "uv").write_text(FAKE_UV)
     (tmp_path / "uv").chmod(0o755)
     monkeypatch.setenv("SEALGATE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(install, "find_uv_bin", lambda: tmp_path / "uv")
+    monkeypatch.setattr(environments, "find_uv_bin", lambda: tmp_path / "uv")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 40))
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.34"))

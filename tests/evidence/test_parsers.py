@@ -113,8 +113,9 @@ def test_a_malformed_gpu_report(data):
         gpu.parse_report(data)
 
 
-def test_the_newer_opaque_format_is_named_and_not_misread():
-    opaque = b"NVDAOD" + bytes(7)
+@pytest.mark.parametrize("header", [b"\0\0\x03\0\0\0", b"\x01\0\x02\0\0\0"])
+def test_a_future_opaque_format_is_named_and_not_misread(header):
+    opaque = b"NVDAOD" + header
     before = gpu_report(measurements=())[: 45 + 32]
     with refused_with("gpu.report-format"):
         gpu.parse_report(before + struct.pack("<H", len(opaque)) + opaque + bytes(96))

@@ -135,7 +135,6 @@ def test_unfit_cpus(tee, changes, check):
     [
         ({"environment": 1}, "gpu.cc-off"),
         ({"cc_feature": 2}, "gpu.cc-off"),
-        ({"cc_feature": 0, "multi_gpu_mode": 1}, "gpu.protected-pcie"),
     ],
 )
 def test_unfit_gpu_states(state, check):
@@ -145,10 +144,10 @@ def test_unfit_gpu_states(state, check):
     ]
 
 
-def test_only_the_baseline_takes_protected_pcie():
-    claims = changed(machine("tdx"), "gpu", mode="protected-pcie")
-    assert failed(rule_for(claims, "trust-guest-root"), claims) == ["gpu.protected-pcie"]
-    assert appraise_baseline(claims.cpu, claims.gpu) == []
+def test_protected_pcie_in_the_drivers_state_alone_counts():
+    claims = machine("tdx")
+    state = claims.gpu.state.model_copy(update={"cc_feature": 0, "multi_gpu_mode": 1})
+    assert failed(rule("tdx"), changed(claims, "gpu", state=state)) == ["gpu.protected-pcie", "switch.count"]
 
 
 def test_older_firmware_is_allowed_only_by_name():

@@ -74,5 +74,5 @@ def recorded_gpus(*path, state=CC_ON):
         for item in request["evidence_list"]
     ]
     return bytes.fromhex(request["nonce"]), GpuEvidence(
-        arch=request["arch"].lower(), state=state, devices=devices
+        arch=None if request["arch"] == "LS10" else request["arch"].lower(), state=state, devices=devices
     )

@@ -43,7 +43,7 @@ def write_fake_sglang(folder, **behaviour):
 
     For an engine that runs as another user, take the folder from `open_folder`.
     """
-    from sealgate_server.engine.install import open_to_all
+    from sealgate_server.environments import open_to_all
 
     assert behaviour.keys() <= _BEHAVIOUR.keys()
     behaviour = _BEHAVIOUR | behaviour

@@ -6,7 +6,7 @@ from hypothesis import given
 
 from sealgate.errors import Refusal
 from sealgate.evidence.roots import VENDOR_ROOTS
-from sealgate.evidence.types import GpuEvidence
+from sealgate.evidence.types import Endorsements, GpuEvidence
 from sealgate.simulate import gpu, nras
 from sealgate.simulate.pki import Signer, issue
 from sealgate.verify.gpu import verify_gpus
@@ -33,7 +33,7 @@ ANSWER = answer_for(FIRST)
 
 def verify(*devices, answer=ANSWER, arch="hopper", **state):
     evidence = GpuEvidence(arch=arch, state=CC_ON.model_copy(update=state), devices=devices)
-    return verify_gpus(evidence, answer, roots=SIM.roots, at=now(), nonce=NONCE)
+    return verify_gpus(evidence, Endorsements(nras=answer), roots=SIM.roots, at=now(), nonce=NONCE)
 
 
 def test_sound_gpus():
@@ -88,9 +88,11 @@ def test_the_answer_must_be_for_the_gpus_sent(sent, answered):
         verify(*sent, answer=answer_for(*answered))
 
 
-def test_the_stated_architecture_must_be_the_one_that_nras_saw():
-    with refused_with("nras.devices"):
+def test_the_architecture_must_be_the_one_in_the_certificates():
+    with refused_with("gpu.stated-arch"):
         verify(FIRST, arch="blackwell")
+    with refused_with("nras.devices"):
+        verify(FIRST, answer=nras_answer(NONCE, [nras.device_claims(FIRST, "blackwell")]))
 
 
 def test_the_signed_mode_must_be_the_drivers():
@@ -129,4 +131,4 @@ def test_damaged_evidence_is_refused_or_says_the_same(changes):
 def test_recorded_reports_without_nras(name, checks):
     nonce, evidence = recorded_gpus("evidence", f"{name}.json")
     with refused_with("nras.missing", *checks):
-        verify_gpus(evidence, None, roots=VENDOR_ROOTS, at=now(), nonce=nonce)
+        verify_gpus(evidence, Endorsements(), roots=VENDOR_ROOTS, at=now(), nonce=nonce)

@@ -22,6 +22,7 @@ DEVICES = [
     gpu.mint_evidence(gpu.mint_device(SIM, "hopper", index), NONCE, arch="hopper") for index in range(2)
 ]
 HOUR = timedelta(hours=1)
+OPAQUE_MISMATCHES = "x-nvidia-mismatch-opaque-data-records"
 CHAIN = "x-nvidia-gpu-attestation-report-cert-chain"
 
 
@@ -34,7 +35,9 @@ def answer(*claims, key=KEY, **options):
 
 
 def verify(given=None, *, roots=SIM.roots, nonce=NONCE, **changes):
-    return verify_nras((given or answer()).model_copy(update=changes), roots=roots, at=now(), nonce=nonce)
+    return verify_nras(
+        (given or answer()).model_copy(update=changes), "GPU", roots=roots, at=now(), nonce=nonce
+    )
 
 
 def with_devices(change):
@@ -42,7 +45,7 @@ def with_devices(change):
     return json.dumps([overall, change(devices)])
 
 
-@pytest.mark.parametrize("version", ["2.0", "3.0"])
+@pytest.mark.parametrize("version", ["2.0", "3.0", "4.0"])
 def test_a_sound_answer_may_have_new_claims_and_an_upper_case_nonce(version):
     extra = {"x-nvidia-something-new": 1, "eat_nonce": NONCE.hex().upper()}
     claims = verify(answer(good(0, version) | extra, good(1, version), version=version))
@@ -193,8 +196,19 @@ def test_one_gpu_twice():
         verify(answer(good(), good()))
 
 
+ERROR_CODES = {
+    "nras.result": (4005, 4006, 4007, 4010, 4013, 4014, 4016, 5006, 5007, 9999, "5000"),
+    "nras.revoked": (5002,),
+    "nras.architecture": (4012, 4017, 4018),
+    "nras.request": (4001, 4002, 4003, 4004, 4019),
+    "nras.rim-missing": (5009,),
+    "nras.records": (4008, 4009, 4011, 4015, 4020, 4021, 5003, *range(5010, 5015)),
+    "nras.no-verdict": (5000, 5001, 5005, 5008),
+}
+
+
 @pytest.mark.parametrize(
-    ("code", "check"), [(4010, "nras.result"), (5002, "nras.result"), (5009, "nras.no-verdict")]
+    ("code", "check"), [(code, id) for id, codes in ERROR_CODES.items() for code in codes]
 )
 def test_an_error_is_shown_with_its_code(code, check):
     with refused_with(check) as caught:
@@ -208,15 +222,23 @@ def test_a_measurement_mismatch_comes_first_although_other_claims_are_null():
     assert caught.value.failures[0].id == "nras.measurements"
 
 
+def test_a_security_version_below_nvidias_minimum_counts_whatever_measres_says():
+    records = [{"id": 37, "name": "FSP_UCODE_MIN_SVN", "goldenValue": 5, "runtimeValue": 4}]
+    with refused_with("nras.measurements") as caught:
+        verify(answer(good(version="4.0") | {OPAQUE_MISMATCHES: records}, version="4.0"))
+    assert "FSP_UCODE_MIN_SVN" in str(caught.value)
+
+
 def test_a_gpu_that_can_be_debugged():
     with refused_with("gpu.devtools"):
         verify(answer(good() | {"dbgstat": "enabled"}))
 
 
-@pytest.mark.parametrize("version", ["2.0", "3.0"])
+@pytest.mark.parametrize("version", ["2.0", "3.0", "4.0"])
 def test_each_claim_of_a_sound_gpu_is_required_with_its_exact_type(version):
     sound = good(version=version)
-    for name in sound.keys() - {"eat_nonce", "measres", "x-nvidia-attestation-warning"}:
+    optional = {"x-nvidia-attestation-warning", "x-nvidia-attester-claims", OPAQUE_MISMATCHES}
+    for name in sound.keys() - {"eat_nonce", "measres", *optional}:
         for claims in ({key: value for key, value in sound.items() if key != name}, sound | {name: 1}):
             with refused_with("nras.claim") as caught:
                 verify(answer(claims, version=version))
@@ -230,6 +252,7 @@ def test_each_claim_of_a_sound_gpu_is_required_with_its_exact_type(version):
         {CHAIN: good()[CHAIN] | {"x-nvidia-cert-status": "expired"}},
         {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-status": "revoked"}},
         {CHAIN: good()[CHAIN] | {"x-nvidia-cert-revocation-reason": "certificateHold"}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-response-valid": False}},
     ],
 )
 def test_a_warning_or_a_bad_certificate(change):

@@ -66,3 +66,14 @@ NVML_READY_STATE = _check(
     "The GPUs could not be set ready for work",
     "Run as root. If the ready state was ever cleared, the driver refuses to set it until the VM reboots.",
 )
+SDK_MISSING = _check(
+    "sdk.missing",
+    "NVIDIA's attestation SDK, which collects the NVSwitches' evidence, is not installed",
+    "Run `sealgate evidence install-sdk` as root, or when building the image.",
+)
+SDK_FAILED = _check(
+    "sdk.failed",
+    "NVIDIA's attestation SDK gave no usable evidence",
+    "For switches, pass them to the VM and install the libnvidia-nscq of exactly the driver's version. "
+    'For GPUs, try `gpu_collector = "nvml"`, which names the driver\'s error.',
+)

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,12 +13,14 @@ from sealgate.evidence.types import MAX_GPUS, DeviceEvidence, GpuArch, GpuEviden
 _NONCE_BYTES = 32
 _CC_OFF = GpuState(environment=0, cc_feature=0, devtools_mode=0, multi_gpu_mode=0)
 _ARCHITECTURES: dict[int, GpuArch] = {9: "hopper", 10: "blackwell"}
-_PROTECTED_PCIE = 1
 
 _lock = threading.Lock()
 
 
-def gpu_evidence(nonce: bytes) -> GpuEvidence | None:
+def gpu_evidence(
+    nonce: bytes, other_collector: Callable[[], tuple[DeviceEvidence, ...]] | None = None
+) -> GpuEvidence | None:
+    """The state is always NVML's, whoever collects the reports."""
     if len(nonce) != _NONCE_BYTES:
         raise ValueError(f"a GPU nonce has {_NONCE_BYTES} bytes, not {len(nonce)}")
     with _gpus(checks.NVML_FAILED) as (nvml, handles):
@@ -34,7 +36,10 @@ def gpu_evidence(nonce: bytes) -> GpuEvidence | None:
                 f"up to {MAX_GPUS} GPUs, all of architecture 9 (Hopper) or all of 10 (Blackwell)",
                 f"{len(handles)} of {sorted(numbers)}",
             )
-        devices = tuple(_device_evidence(nvml, handle, nonce) for handle in handles)
+        if other_collector is None:
+            devices = tuple(_device_evidence(nvml, handle, nonce) for handle in handles)
+        elif len(devices := other_collector()) != len(handles):
+            raise checks.SDK_FAILED.error(f"evidence of {len(handles)} GPUs", len(devices))
         return GpuEvidence(arch=arch, state=state, devices=devices)
 
 
@@ -91,7 +96,7 @@ def _state(nvml: Any) -> GpuState:
 
 def _is_confidential(state: GpuState) -> bool:
     # Protected PCIe reads as CC off.
-    return state.cc_feature != 0 or state.multi_gpu_mode == _PROTECTED_PCIE
+    return state.cc_feature != 0 or state.protected_pcie
 
 
 def _device_evidence(nvml: Any, handle: object, nonce: bytes) -> DeviceEvidence:

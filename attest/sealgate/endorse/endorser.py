@@ -1,12 +1,31 @@
 """Gathers everything that the verifier needs from the vendors."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
+from cryptography import x509
+
+from sealgate.endorse import ocsp
 from sealgate.endorse.cache import Cache
 from sealgate.endorse.config import VendorConfig
 from sealgate.endorse.kds import KdsClient
 from sealgate.endorse.nras import NrasClient
 from sealgate.endorse.pcs import PcsClient
-from sealgate.evidence import snp, tdx
-from sealgate.evidence.types import Endorsements, Evidence
+from sealgate.endorse.rim import RimClient
+from sealgate.endorse.service import PARSE_ERRORS
+from sealgate.evidence import gpu, snp, switch, tdx
+from sealgate.evidence.checks import GPU_MALFORMED
+from sealgate.evidence.types import (
+    MAX_OCSP_ANSWERS,
+    MAX_RIMS,
+    CpuEvidence,
+    DeviceEvidence,
+    Endorsements,
+    Evidence,
+    GpuArch,
+    OcspAnswers,
+    Rims,
+)
 
 
 class Endorser:
@@ -14,29 +33,60 @@ class Endorser:
 
     def __init__(self, config: VendorConfig, cache: Cache | None = None) -> None:
         cache = cache or Cache(config)
+        self._closed_network = config.endorsements_dir is not None
         self._nras = NrasClient(config)
+        self._rim = RimClient(config, cache)
+        self._ocsp = ocsp.OcspClient(config, cache)
         self._pcs = PcsClient(config, cache)
         self._kds = KdsClient(config, cache)
 
     def endorse(self, evidence: Evidence, gpu_nonce: bytes) -> Endorsements:
-        """Raises CouldNotCheck when a vendor fails, and the parser's refusal for unreadable CPU evidence.
+        """Raises CouldNotCheck when a vendor fails, and the parser's refusal for unreadable evidence.
 
         `gpu_nonce` is the one that the caller expects, so that NRAS refuses reports made for any other.
         """
-        cpu, gpu = evidence.cpu, evidence.gpu
-        collateral = certificates = verdict = None
+        endorsements, gpus = self.for_cpu(evidence.cpu), evidence.gpu
+        if not (gpus and gpus.arch and gpus.devices):
+            return endorsements
+        if self._closed_network:
+            rims, answers = self.for_local_verification(gpus.arch, gpus.devices, gpus.switches or ())
+            return endorsements.model_copy(update={"rims": rims, "ocsp": answers})
+        verdicts = {"nras": self._nras.attest_gpus(gpus.arch, gpus.devices, gpu_nonce)}
+        if gpus.switches:
+            verdicts["nras_switches"] = self._nras.attest_switches(gpus.switches, gpu_nonce)
+        return endorsements.model_copy(update=verdicts)
+
+    def for_cpu(self, cpu: CpuEvidence) -> Endorsements:
         if cpu.tee == "tdx":
             quote = tdx.parse_quote(cpu.report)
-            collateral = self._pcs.collateral(quote.fmspc, quote.pck_ca)
-        else:
-            report = snp.parse_report(cpu.report)
-            from_host = snp.parse_certificate_table(cpu.certificate_table or b"").get(report.signer)
-            certificates = self._kds.certificates(report, from_host)
-        if gpu and gpu.arch and gpu.devices:
-            verdict = self._nras.attest(gpu.arch, gpu.devices, gpu_nonce)
-        return Endorsements(tdx=collateral, snp=certificates, nras=verdict)
+            return Endorsements(tdx=self._pcs.collateral(quote.fmspc, quote.pck_ca))
+        report = snp.parse_report(cpu.report)
+        from_host = snp.parse_certificate_table(cpu.certificate_table or b"").get(report.signer)
+        return Endorsements(snp=self._kds.certificates(report, from_host))
+
+    def for_local_verification(
+        self, arch: GpuArch | None, gpus: Sequence[DeviceEvidence], switches: Sequence[DeviceEvidence]
+    ) -> tuple[Rims, OcspAnswers]:
+        """What stands in for NRAS. It depends on the devices and their firmware, and not on the nonce."""
+        named = [gpu.parse_report(device.report).rims(arch) for device in gpus]
+        named += [switch.parse_report(device.report).rims() for device in switches]
+        rim_ids = sorted({rim_id for each in named for rim_id in each})
+        if len(rim_ids) > MAX_RIMS:
+            raise GPU_MALFORMED.error(f"at most {MAX_RIMS} different firmwares", len(rim_ids))
+        manifests = [self._rim.manifest(rim_id) for rim_id in rim_ids]
+        try:
+            # A device makes its own leaf, so NVIDIA is not asked about that.
+            chains = [x509.load_pem_x509_certificates(each.certificates)[1:] for each in (*gpus, *switches)]
+            chains += [manifest.chain for manifest in manifests]
+            links = dict.fromkeys(link for chain in chains for link in pairwise(chain))
+            if len(links) > MAX_OCSP_ANSWERS:
+                raise ValueError(f"more than {MAX_OCSP_ANSWERS} of them")
+            requests = [ocsp.request_for(*link) for link in links]
+        except PARSE_ERRORS as error:
+            raise GPU_MALFORMED.error("each device's certificates", error) from None
+        answers = tuple(dict.fromkeys(map(self._ocsp.answer, requests)))
+        return Rims(manifests=tuple(manifest.xml for manifest in manifests)), OcspAnswers(answers=answers)
 
     def close(self) -> None:
-        self._nras.close()
-        self._pcs.close()
-        self._kds.close()
+        for client in (self._nras, self._rim, self._ocsp, self._pcs, self._kds):
+            client.close()

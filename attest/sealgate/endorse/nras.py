@@ -2,23 +2,28 @@
 
 import base64
 import json
-import re
+import time
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import jwt
 from cryptography import x509
 
-from sealgate.documents.files import read_text
-from sealgate.endorse import checks
+from sealgate.endorse import checks, gpu_checks
 from sealgate.endorse.config import VendorConfig
 from sealgate.endorse.recent import Recent
 from sealgate.endorse.service import Service
-from sealgate.errors import InputError
+from sealgate.endorse.service_key import authorization
+from sealgate.errors import Refusal
+from sealgate.evidence.spdm import parse_signed_report
 from sealgate.evidence.types import DeviceEvidence, GpuArch, NrasAnswer
 
-_CLAIMS_VERSION = "3.0"
+_CLAIMS_VERSIONS = {"v3": "2.0", "v4": "3.0"}
+_ERROR = "x-nvidia-error-details"
+# Signed errors that come with HTTP 200: NRAS itself, its OCSP service, its signer or its RIM service failed.
+_TRANSIENT_CODES = (5000, 5001, 5005, 5008)
+_RETRY_PAUSES = (0.25, 0.75)
+_RETRY_WINDOW_SECONDS = 10
 _MAX_ANSWER_BYTES = 8 << 20  # the key set is the largest, at about 0.5 MiB
 _MAX_TOKENS_BYTES = 1 << 20  # eight GPUs need about 25 KiB
 
@@ -27,8 +32,8 @@ _Jwk = dict[str, Any]
 
 class NrasClient:
     def __init__(self, config: VendorConfig) -> None:
-        service_key_file = config.nras_service_key_file
-        self._headers = {"Authorization": f"Bearer {_read_key(service_key_file)}"} if service_key_file else {}
+        self._api = config.nras_api
+        self._headers = authorization(config, config.nras_url)
         self._service = Service(
             config,
             config.nras_url,
@@ -41,11 +46,24 @@ class NrasClient:
     def close(self) -> None:
         self._service.close()
 
-    def attest(self, arch: GpuArch, devices: tuple[DeviceEvidence, ...], nonce: bytes) -> NrasAnswer:
+    def attest_gpus(self, arch: GpuArch, devices: tuple[DeviceEvidence, ...], nonce: bytes) -> NrasAnswer:
         """NRAS's signed verdict, good or bad, with the keys that signed it."""
+        # Claims 4.0 only where they are needed: the older versions are the ones that are known from life.
+        versioned = any(map(_has_versioned_opaque_data, devices))
+        if versioned and self._api == "v3":
+            raise gpu_checks.NRAS_API.error("v4", self._api)
+        version = "4.0" if versioned else _CLAIMS_VERSIONS[self._api]
+        return self._attest("gpu", arch.upper(), version, devices, nonce)
+
+    def attest_switches(self, devices: tuple[DeviceEvidence, ...], nonce: bytes) -> NrasAnswer:
+        return self._attest("switch", "LS10", _CLAIMS_VERSIONS[self._api], devices, nonce)
+
+    def _attest(
+        self, route: str, arch: str, version: str, devices: tuple[DeviceEvidence, ...], nonce: bytes
+    ) -> NrasAnswer:
         request = {
             "nonce": nonce.hex(),
-            "arch": arch.upper(),
+            "arch": arch,
             "evidence_list": [
                 {
                     "evidence": base64.b64encode(device.report).decode(),
@@ -53,14 +71,19 @@ class NrasClient:
                 }
                 for device in devices
             ],
-            "claims_version": _CLAIMS_VERSION,
+            "claims_version": version,
         }
-        answer = self._service.ask("/v4/attest/gpu", json=request, headers=self._headers)
-        with self._service.reading(answer, "signed tokens"):
-            if len(answer.body) > _MAX_TOKENS_BYTES:
-                raise ValueError(f"more than {_MAX_TOKENS_BYTES:,} bytes")
-            response = answer.body.decode()
-            key_ids = _key_ids(response)
+        last_start = time.monotonic() + _RETRY_WINDOW_SECONDS
+        for pause in (*_RETRY_PAUSES, None):
+            answer = self._service.ask(f"/{self._api}/attest/{route}", json=request, headers=self._headers)
+            with self._service.reading(answer, "signed tokens"):
+                if len(answer.body) > _MAX_TOKENS_BYTES:
+                    raise ValueError(f"more than {_MAX_TOKENS_BYTES:,} bytes")
+                response = answer.body.decode()
+                key_ids, transient = _skim(response)
+            if not transient or pause is None or time.monotonic() + pause > last_start:
+                break
+            time.sleep(pause)
         return NrasAnswer(response=response, jwks=json.dumps({"keys": self._signing_keys(key_ids)}))
 
     def _signing_keys(self, key_ids: set[str]) -> list[_Jwk]:
@@ -76,20 +99,29 @@ class NrasClient:
         return [keys[key_id] for key_id in sorted(keys)]
 
 
-def _read_key(path: Path) -> str:
-    key = read_text(path, limit=8192).strip()
-    if not re.fullmatch(r"[!-~]+", key):
-        raise InputError(f"{path} must hold the NRAS service key and nothing else, on one line")
-    return key
+def _has_versioned_opaque_data(device: DeviceEvidence) -> bool:
+    try:
+        return parse_signed_report(device.report).opaque.versioned
+    except Refusal:
+        return False  # the verifier says what is wrong, once the CPU's report has been checked
 
 
-def _key_ids(response: str) -> set[str]:
+def _skim(response: str) -> tuple[set[str], bool]:
+    """The ids of its keys, and whether it has errors that are all worth another try."""
     match json.loads(response):
         case [["JWT", str(overall)], dict(devices)]:
             try:
-                return {jwt.get_unverified_header(token)["kid"] for token in (overall, *devices.values())}
+                tokens = [
+                    jwt.decode_complete(token, options={"verify_signature": False})
+                    for token in (overall, *devices.values())
+                ]
             except jwt.PyJWTError as error:
                 raise ValueError(str(error)) from None
+            errors = [details for token in tokens if (details := token["payload"].get(_ERROR))]
+            transient = all(
+                isinstance(each, dict) and each.get("code") in _TRANSIENT_CODES for each in errors
+            )
+            return {token["header"]["kid"] for token in tokens}, bool(errors) and transient
     raise ValueError("not a token bundle")
 
 

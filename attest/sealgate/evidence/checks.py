@@ -29,12 +29,18 @@ SNP_TABLE_MALFORMED = Check(
 GPU_MALFORMED = Check(
     "gpu.malformed",
     Kind.NOT_GENUINE,
-    "The GPU's attestation report cannot be read",
-    "Collect the report again, as NVML returns it.",
+    "A GPU's or switch's attestation report cannot be read",
+    "Collect the report again, as the driver returns it.",
 )
 GPU_REPORT_FORMAT = Check(
     "gpu.report-format",
     Kind.COULD_NOT_CHECK,
     "The GPU's report has a format that this version of Sealgate does not read",
-    "Use a driver released before CUDA 13.5, or a newer Sealgate.",
+    "Use an older driver, or a newer Sealgate.",
+)
+RIM_MALFORMED = Check(
+    "rim.malformed",
+    Kind.NOT_GENUINE,
+    "A reference manifest (RIM) cannot be read",
+    "Fetch it again from NVIDIA's RIM service, and keep it as it came.",
 )

@@ -82,12 +82,20 @@ class GpuDevice(Document):
     vbios_version: str
 
 
+class SwitchDevice(Document):
+    ueid: str
+    bios_version: str
+
+
 class GpuClaims(Document):
     simulated: bool
     arch: GpuArch | None = None
     state: GpuState | None = None  # None only for loose files, which do not record it
     mode: GpuMode | None = None
     devices: tuple[GpuDevice, ...]
+    switches: tuple[SwitchDevice, ...] = ()
+    verifier: Literal["nras", "local"] | None = None  # who compared the firmware with NVIDIA's values
+    ocsp_stale_seconds: int | None = None  # local: how long ago the oldest OCSP answer expired, or 0
 
 
 class Claims(Document):

@@ -11,6 +11,7 @@ class Roots(Document):
     intel: tuple[Hex32, ...] = ()
     amd: tuple[Hex32, ...] = ()
     nvidia_device: tuple[Hex32, ...] = ()
+    nvidia_rim: tuple[Hex32, ...] = ()
     nras: tuple[Annotated[Hex, of_length(97)], ...] = ()
 
 
@@ -26,6 +27,8 @@ VENDOR_ROOTS = Roots.model_validate(
         ],
         # NVIDIA Device Identity CA
         "nvidia_device": ["102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48"],
+        # NVIDIA CoRIM signing Root CA
+        "nvidia_rim": ["12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1"],
         # NVIDIA Attestation Service CA 001, as an uncompressed point
         "nras": [
             "0490cf59e1e396121e06d242d67df71d18fa2fa5e0790aeec100e3c666696dc1a08e329dd4abd81efe3bcd332690ee079e"

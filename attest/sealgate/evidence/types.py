@@ -8,8 +8,13 @@ from sealgate.documents.model import Base64, Document, Hex
 
 Tee = Literal["tdx", "snp"]
 GpuArch = Literal["hopper", "blackwell"]
+DeviceKind = Literal["GPU", "SWITCH"]  # as NRAS names its tokens
 
-MAX_GPUS = 16
+BOARD_GPUS, BOARD_SWITCHES = 8, 4  # a Hopper HGX board
+MAX_GPUS, MAX_SWITCHES = 16, 8
+MAX_RIMS, MAX_RIM_BYTES = 16, 256 << 10
+MAX_OCSP_ANSWERS, MAX_OCSP_BYTES = 96, 16 << 10
+OCSP_SECONDS = 24 * 3600
 _Blob = Annotated[Base64, Field(max_length=256 << 10)]
 
 
@@ -28,6 +33,10 @@ class GpuState(Document):
     devtools_mode: int  # 0 off, 1 on
     multi_gpu_mode: int  # 0 none, 1 Protected PCIe, 2 encrypted NVLink
 
+    @property
+    def protected_pcie(self) -> bool:
+        return self.multi_gpu_mode == 1
+
 
 class DeviceEvidence(Document):
     report: _Blob
@@ -40,6 +49,9 @@ class GpuEvidence(Document):
     arch: GpuArch | None = None
     state: GpuState
     devices: Annotated[tuple[DeviceEvidence, ...], Field(max_length=MAX_GPUS)]
+    switches: Annotated[tuple[DeviceEvidence, ...], Field(min_length=1, max_length=MAX_SWITCHES)] | None = (
+        None
+    )
 
 
 class Evidence(Document):
@@ -72,7 +84,26 @@ class NrasAnswer(Document):
     jwks: str  # a JWKS document; only the keys that signed are kept, as NRAS drops them within days
 
 
+class Rims(Document):
+    """NVIDIA's reference integrity manifests, as XML."""
+
+    manifests: Annotated[
+        tuple[Annotated[Base64, Field(max_length=MAX_RIM_BYTES)], ...], Field(max_length=MAX_RIMS)
+    ]
+
+
+class OcspAnswers(Document):
+    """DER, on the certificates of the devices and of the manifests' signers."""
+
+    answers: Annotated[
+        tuple[Annotated[Base64, Field(max_length=MAX_OCSP_BYTES)], ...], Field(max_length=MAX_OCSP_ANSWERS)
+    ]
+
+
 class Endorsements(Document):
     tdx: TdxCollateral | None = None
     snp: SnpCertificates | None = None
     nras: NrasAnswer | None = None
+    nras_switches: NrasAnswer | None = None
+    rims: Rims | None = None  # this and the next stand in for NRAS
+    ocsp: OcspAnswers | None = None

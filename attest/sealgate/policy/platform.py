@@ -9,11 +9,9 @@ from sealgate.documents.model import Document, Hex, Hex32, Hex48, of_length
 from sealgate.documents.parsing import describe
 from sealgate.errors import Failure, InputError
 from sealgate.evidence.claims import Claims, CpuClaims, GpuClaims, SnpClaims, TcbStatus, TdxClaims
-from sealgate.evidence.gpu import GpuMode
 from sealgate.evidence.snp import SnpProduct
-from sealgate.evidence.types import MAX_GPUS, GpuArch
 from sealgate.policy import platform_checks as checks
-from sealgate.verify.checks import GPU_DEVTOOLS
+from sealgate.policy.gpu import GpuRule, appraise_gpu_baseline, appraise_gpus, gpu_rule_for
 
 Workload = Literal["init-data", "measured-image", "trust-guest-root"]
 
@@ -27,7 +25,6 @@ _CURRENT_STATUSES = (
 )
 _TDX_PINS = ("mr_td", "rtmr0", "rtmr1", "rtmr2", "rtmr3", "mr_config_id")
 _SNP_PINS = ("measurement", "host_data")
-_NVML_PRODUCTION, _NVML_CC_ON, _NVML_PROTECTED_PCIE = 2, 1, 1
 
 
 def _not_revoked(status: TcbStatus) -> TcbStatus:
@@ -47,7 +44,6 @@ _Level = Annotated[int, Field(strict=True, ge=0, le=255)]
 _Status = Annotated[TcbStatus, AfterValidator(_not_revoked)]
 _Ppid = Annotated[Hex, of_length(16)]
 _ChipId = Annotated[Hex, of_length(64), AfterValidator(_not_hidden)]
-_Ueid = Annotated[str, Field(pattern=r"^[0-9]{1,64}$")]
 
 
 class TdxRule(Document):
@@ -77,13 +73,6 @@ class SnpRule(Document):
     product: SnpProduct | None = None  # each product counts its levels apart
     min_tcb: SnpFloors = SnpFloors()
     hardware_ids: Annotated[tuple[_ChipId, ...], _NOT_EMPTY] | None = None
-
-
-class GpuRule(Document):
-    count: Annotated[int, Field(strict=True, ge=0, le=MAX_GPUS)]
-    arch: GpuArch | None = None
-    mode: GpuMode | None = None
-    hardware_ids: Annotated[tuple[_Ueid, ...], _NOT_EMPTY] | None = None
 
 
 class PlatformRule(Document):
@@ -122,7 +111,7 @@ def appraise_baseline(cpu: CpuClaims | None, gpu: GpuClaims | None) -> list[Fail
         failures += _tdx_failures(TdxRule(mr_td=cpu.mr_td), cpu)
     elif isinstance(cpu, SnpClaims):
         failures += _snp_failures(SnpRule(measurement=cpu.measurement), cpu)
-    return [*failures, *_state_failures(gpu)]
+    return failures + (appraise_gpu_baseline(gpu) if gpu else [])
 
 
 def appraise_cpu(rule: PlatformRule, cpu: CpuClaims) -> list[Failure]:
@@ -133,29 +122,9 @@ def appraise_cpu(rule: PlatformRule, cpu: CpuClaims) -> list[Failure]:
     return [checks.CPU_TEE.failure("tdx" if rule.tdx else "snp", cpu.tee), *appraise_baseline(cpu, None)]
 
 
-def appraise_gpus(rule: GpuRule, gpu: GpuClaims | None) -> list[Failure]:
-    failures = list(_state_failures(gpu))
-    devices = gpu.devices if gpu else ()
-    if len(devices) != rule.count:
-        failures.append(checks.GPU_COUNT.failure(rule.count, len(devices)))
-    if gpu is None:
-        return failures
-    if gpu.mode == "protected-pcie" or (gpu.state and gpu.state.multi_gpu_mode == _NVML_PROTECTED_PCIE):
-        failures.append(checks.GPU_PROTECTED_PCIE.failure("single-gpu or encrypted-nvlink", "protected-pcie"))
-    if devices and rule.arch not in (None, gpu.arch):
-        failures.append(checks.GPU_ARCH.failure(rule.arch, gpu.arch or "unknown"))
-    if devices and rule.mode not in (None, gpu.mode):
-        failures.append(checks.GPU_MODE.failure(rule.mode, gpu.mode or "unknown"))
-    for device in devices:
-        if rule.hardware_ids and device.ueid not in rule.hardware_ids:
-            failures.append(checks.GPU_HARDWARE_ID.failure("one of `gpu.hardware_ids`", device.ueid))
-    return failures
-
-
 def rule_for(claims: Claims, workload: Workload) -> PlatformRule:
     """The tightest rule for this machine, its reboots and its replicas. An unfit machine still fails it."""
-    cpu, gpu = claims.cpu, claims.gpu
-    gpus = GpuRule(count=len(gpu.devices), arch=gpu.arch, mode=gpu.mode) if gpu else GpuRule(count=0)
+    cpu, gpus = claims.cpu, gpu_rule_for(claims.gpu)
     try:
         if isinstance(cpu, TdxClaims):
             return PlatformRule(workload=workload, tdx=_tdx_rule_for(cpu, workload), gpu=gpus)
@@ -248,17 +217,3 @@ def _common_failures(rule: TdxRule | SnpRule, cpu: CpuClaims, pins: tuple[str, .
             yield checks.CPU_MEASUREMENT.failure(f"{name} {wanted.hex()}", f"{name} {found.hex()}")
     if rule.hardware_ids and cpu.hardware_id not in rule.hardware_ids:
         yield checks.CPU_HARDWARE_ID.failure(f"one of `{cpu.tee}.hardware_ids`", cpu.hardware_id)
-
-
-def _state_failures(gpu: GpuClaims | None) -> Iterator[Failure]:
-    if gpu is None or (state := gpu.state) is None:
-        return
-    # In Protected PCIe mode, NVML reports the CC feature itself as off.
-    protected = state.cc_feature == _NVML_CC_ON or state.multi_gpu_mode == _NVML_PROTECTED_PCIE
-    if not protected or state.environment != _NVML_PRODUCTION:
-        yield checks.GPU_CC_OFF.failure(
-            "CC feature 1 (on), environment 2 (production)",
-            f"CC feature {state.cc_feature}, environment {state.environment}",
-        )
-    if state.devtools_mode:
-        yield GPU_DEVTOOLS.failure("devtools mode off", "on")

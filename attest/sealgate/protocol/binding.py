@@ -2,7 +2,7 @@
 
 import hashlib
 
-from sealgate.evidence.types import GpuEvidence
+from sealgate.evidence.types import DeviceEvidence, GpuEvidence
 
 
 def labelled(label: str, *fields: bytes) -> bytes:
@@ -38,8 +38,12 @@ def _gpu_digest(gpu: GpuEvidence | None) -> bytes:
         state.devtools_mode,
         state.multi_gpu_mode,
     )
-    devices = (part for device in gpu.devices for part in (device.report, device.certificates))
-    return digest_of("gpu-evidence", *(str(setting).encode() for setting in settings), *devices)
+    digest = digest_of("gpu-evidence", *(str(setting).encode() for setting in settings), *_parts(gpu.devices))
+    return digest_of("gpu-and-switch-evidence", digest, *_parts(gpu.switches)) if gpu.switches else digest
+
+
+def _parts(devices: tuple[DeviceEvidence, ...]) -> list[bytes]:
+    return [part for device in devices for part in (device.report, device.certificates)]
 
 
 def report_data(session: bytes, identity: bytes, gpu: GpuEvidence | None) -> bytes:

@@ -1,6 +1,6 @@
 """Simulated hardware and vendors: the real formats and protocols, signed under test roots.
 
-The modules `tdx`, `pcs`, `snp`, `kds`, `gpu` and `nras` mint each part separately, for tests.
+The modules `tdx`, `pcs`, `snp`, `kds`, `gpu`, `switch`, `nras`, `rim` and `ocsp` mint each part, for tests.
 """
 
 from sealgate.simulate.faults import FAULTS

@@ -3,20 +3,29 @@
 import hashlib
 
 from sealgate.errors import InputError
-from sealgate.evidence.types import CpuEvidence, GpuArch, GpuEvidence, GpuState, Tee
-from sealgate.simulate import gpu, snp, tdx
+from sealgate.evidence.types import BOARD_SWITCHES, CpuEvidence, GpuArch, GpuEvidence, GpuState, Tee
+from sealgate.simulate import gpu, snp, switch, tdx
 from sealgate.simulate.faults import known_fault
 from sealgate.simulate.pki import stable_bytes
 from sealgate.simulate.simulation import Simulation
 
 MAX_SIMULATED_GPUS = 8
+_NVML_MODES = {gpu.SINGLE: 0, gpu.PROTECTED_PCIE: 1, gpu.ENCRYPTED_NVLINK: 2}
 _OTHER_MEASUREMENT = stable_bytes("another image", 48)
 
 
 class SimulatedHardware:
-    """One GPU is a Hopper; two or more are Blackwells with encrypted NVLink."""
+    """One GPU is a Hopper; two or more are Blackwells with encrypted NVLink, or Protected PCIe Hoppers."""
 
-    def __init__(self, simulation: Simulation, *, tee: Tee, gpus: int, fault: str | None = None) -> None:
+    def __init__(
+        self,
+        simulation: Simulation,
+        *,
+        tee: Tee,
+        gpus: int,
+        fault: str | None = None,
+        protected_pcie: bool = False,
+    ) -> None:
         if not 0 <= gpus <= MAX_SIMULATED_GPUS:
             raise InputError(f"the simulator has 0 to {MAX_SIMULATED_GPUS} GPUs, not {gpus}")
         if fault is not None and fault.startswith("gpu-") and gpus == 0:
@@ -24,8 +33,13 @@ class SimulatedHardware:
         self._simulation = simulation
         self._tee = tee
         self._fault = known_fault(fault)
-        self._linked = gpus > 1
-        self._arch: GpuArch = "blackwell" if self._linked else "hopper"
+        self._mode = (
+            gpu.PROTECTED_PCIE if protected_pcie else gpu.ENCRYPTED_NVLINK if gpus > 1 else gpu.SINGLE
+        )
+        self._arch: GpuArch = "blackwell" if self._mode == gpu.ENCRYPTED_NVLINK else "hopper"
+        self._switches = [
+            switch.mint_device(simulation, at) for at in range(BOARD_SWITCHES) if protected_pcie
+        ]
         present = gpus - (fault == "gpu-missing")
         self._devices = [gpu.mint_device(simulation, self._arch, index) for index in range(present)]
         self.gpus_ready = False
@@ -33,19 +47,20 @@ class SimulatedHardware:
     def gpu_evidence(self, nonce: bytes) -> GpuEvidence | None:
         if not self._devices:
             return None
-        cc_on = self._fault != "gpu-cc-off"
+        nonce, cc_on = self._signed_value(nonce, 32), self._fault != "gpu-cc-off"
         state = GpuState(
             environment=2,
-            cc_feature=int(cc_on),
+            cc_feature=int(cc_on and self._mode != gpu.PROTECTED_PCIE),
             devtools_mode=int(self._fault == "gpu-devtools"),
-            multi_gpu_mode=2 if cc_on and self._linked else 0,
+            multi_gpu_mode=_NVML_MODES[self._mode] if cc_on else 0,
         )
-        mode = gpu.ENCRYPTED_NVLINK if self._linked else gpu.SINGLE
+        if not cc_on:
+            return GpuEvidence(arch=self._arch, state=state, devices=())
         devices = tuple(
-            gpu.mint_evidence(device, self._signed_value(nonce, 32), arch=self._arch, mode=mode)
-            for device in (self._devices if cc_on else ())
+            gpu.mint_evidence(each, nonce, arch=self._arch, mode=self._mode) for each in self._devices
         )
-        return GpuEvidence(arch=self._arch, state=state, devices=devices)
+        switches = tuple(switch.mint_evidence(each, nonce) for each in self._switches)
+        return GpuEvidence(arch=self._arch, state=state, devices=devices, switches=switches or None)
 
     def cpu_evidence(self, report_data: bytes) -> CpuEvidence:
         report_data = self._signed_value(report_data, 64)

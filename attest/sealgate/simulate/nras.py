@@ -21,8 +21,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from sealgate.errors import Refusal
 from sealgate.evidence.gpu import parse_report
-from sealgate.evidence.types import DeviceEvidence, GpuArch
-from sealgate.simulate import gpu
+from sealgate.evidence.spdm import parse_signed_report
+from sealgate.evidence.switch import parse_report as parse_switch_report
+from sealgate.evidence.types import DeviceEvidence, DeviceKind
+from sealgate.simulate import gpu, switch
 from sealgate.simulate.pki import LIFETIME, Period, Signer, current_time, issue, public_point
 from sealgate.simulate.simulation import Simulation
 from sealgate.simulate.web import Request, Response, compact_json, json_response
@@ -32,22 +34,15 @@ ISSUER = "https://nras.attestation.nvidia.com"
 Claims = dict[str, object]
 
 _TOKEN_SECONDS = 3600
-_ARCHITECTURES: dict[str, GpuArch] = {arch.upper(): arch for arch in gpu.CHIPS}
-_DEFAULT_CLAIMS_VERSIONS = {"/v3/attest/gpu": "2.0", "/v4/attest/gpu": "3.0"}
-_RIMS = ("driver-rim", "vbios-rim")
-_CHAINS = ("attestation-report", *_RIMS)
-_TRUE_IN_ALL_VERSIONS = (
-    "arch-check",
-    "attestation-report-parsed",
-    "attestation-report-nonce-match",
-    "attestation-report-signature-verified",
-    "vbios-index-no-conflict",
-    *(
-        f"{rim}-{check}"
-        for rim in _RIMS
-        for check in ("fetched", "schema-validated", "signature-verified", "measurements-available")
-    ),
-)
+_CHIPS = {str(arch): chip for arch, chip in gpu.CHIPS.items()} | {"ls10": switch.CHIP}
+_DEFAULT_CLAIMS_VERSIONS = {
+    "/v3/attest/gpu": "2.0",
+    "/v4/attest/gpu": "3.0",
+    "/v3/attest/switch": "2.0",
+    "/v4/attest/switch": "3.0",
+}
+_REPORT_STEPS = ("parsed", "nonce-match", "signature-verified")
+_RIM_STEPS = ("fetched", "schema-validated", "signature-verified", "measurements-available")
 
 
 class Error(IntEnum):
@@ -103,13 +98,20 @@ def mint_token_key(simulation: Simulation, *, valid: Period = LIFETIME) -> Token
     return TokenKey(f"simulated-{uuid.uuid4()}", signer)
 
 
-def device_claims(device: DeviceEvidence, arch: GpuArch, version: str = "3.0") -> Claims:
-    """What NRAS says of a GPU that passes."""
-    report = parse_report(device.report)
-    claims: Claims = dict.fromkeys(_TRUE_IN_ALL_VERSIONS, True)
-    claims |= {"driver-version": report.driver_version, "vbios-version": report.vbios_version}
+def device_claims(device: DeviceEvidence, arch: str, version: str = "3.0") -> Claims:
+    """What NRAS says of a device that passes. `arch` is a GPU's, or "ls10" for a switch."""
+    claims: Claims
+    if arch == "ls10":
+        kind, rims = "switch", ["bios-rim"]
+        claims = {"bios-version": parse_switch_report(device.report).bios_version}
+    else:
+        kind, rims, report = "gpu", ["driver-rim", "vbios-rim"], parse_report(device.report)
+        claims = {"driver-version": report.driver_version, "vbios-version": report.vbios_version}
+        claims["vbios-index-no-conflict"] = True
+    claims |= {"arch-check": True, **{f"attestation-report-{step}": True for step in _REPORT_STEPS}}
+    claims |= {f"{rim}-{step}": True for rim in rims for step in _RIM_STEPS}
     if version == "2.0":
-        claims |= {f"{rim}-cert-validated": True for rim in _RIMS}
+        claims |= {f"{rim}-cert-validated": True for rim in rims}
         claims["attestation-report-cert-chain-validated"] = True
     else:
         status = {
@@ -118,14 +120,19 @@ def device_claims(device: DeviceEvidence, arch: GpuArch, version: str = "3.0") -
             "x-nvidia-cert-expiration-date": f"{LIFETIME[1]:%Y-%m-%dT%H:%M:%SZ}",
             "x-nvidia-cert-revocation-reason": None,
         }
-        claims |= {f"{chain}-cert-chain": dict(status) for chain in _CHAINS}
-        claims |= {f"{rim}-version-match": True for rim in _RIMS}
+        claims |= {f"{chain}-cert-chain": dict(status) for chain in ("attestation-report", *rims)}
+        claims |= {f"{rim}-version-match": True for rim in rims}
         claims["attestation-report-cert-chain-fwid-match"] = True
-    return {f"x-nvidia-gpu-{name}": value for name, value in claims.items()} | {
-        "eat_nonce": report.nonce.hex(),
+    signed = parse_signed_report(device.report)
+    claims = {f"x-nvidia-{kind}-{name}": value for name, value in claims.items()}
+    if version == "4.0":
+        versions = {f"MIN_SVN_{each}": svn for each, svn in signed.opaque.security_versions.items()}
+        claims |= {"x-nvidia-attester-claims": versions, "x-nvidia-mismatch-opaque-data-records": None}
+    return claims | {
+        "eat_nonce": signed.nonce.hex(),
         "ueid": str(x509.load_pem_x509_certificates(device.certificates)[0].serial_number),
-        "hwmodel": gpu.CHIPS[arch],
-        "oemid": "5703",
+        "hwmodel": _CHIPS[arch],
+        "oemid": "5703" if kind == "gpu" else None,
         "measres": "success",
         "secboot": True,
         "dbgstat": "disabled",
@@ -138,6 +145,7 @@ def mint_response(
     nonce: bytes,
     devices: Sequence[Claims],
     *,
+    kind: DeviceKind = "GPU",
     version: str = "3.0",
     issued: datetime | None = None,
     overall_changes: Mapping[str, object] | None = None,
@@ -149,7 +157,7 @@ def mint_response(
         standard = {"iss": ISSUER, "nbf": now, "exp": now + _TOKEN_SECONDS, "iat": now}
         return key.sign({**standard, "jti": str(uuid.uuid4()), **claims})
 
-    tokens = {f"GPU-{index}": token(claims) for index, claims in enumerate(devices)}
+    tokens = {f"{kind}-{index}": token(claims) for index, claims in enumerate(devices)}
     digests = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in tokens.items()}
     overall: Claims = {
         "sub": "NVIDIA-PLATFORM-ATTESTATION",
@@ -183,11 +191,11 @@ def answer(request: Request, simulation: Simulation, key: TokenKey) -> Response:
             devices.append(_appraise(simulation, entry, nonce, arch, version))
         except _Rejected as rejected:
             devices.append({"x-nvidia-error-details": rejected.details})
-    body = mint_response(key, nonce, devices, version=version)
+    body = mint_response(key, nonce, devices, kind="SWITCH" if arch == "ls10" else "GPU", version=version)
     return Response(200, body.encode(), {"Content-Type": "application/json"})
 
 
-def _read_request(request: Request) -> tuple[bytes, GpuArch, list[object], str]:
+def _read_request(request: Request) -> tuple[bytes, str, list[object], str]:
     if not request.body:
         raise _Rejected(Error.EMPTY_REQUEST, "request")
     try:
@@ -202,25 +210,27 @@ def _read_request(request: Request) -> tuple[bytes, GpuArch, list[object], str]:
         raise _Rejected(Error.INVALID_NONCE, "nonce")
     if not isinstance(arch, str) or not arch:
         raise _Rejected(Error.INVALID_GPU_ARCH, "arch")
-    if arch not in _ARCHITECTURES:
+    if arch not in (["LS10"] if request.path.endswith("switch") else ["HOPPER", "BLACKWELL"]):
         raise _Rejected(Error.GPU_ARCHITECTURE_NOT_SUPPORTED, "arch")
     if not isinstance(entries, list) or not entries:
         raise _Rejected(Error.INVALID_EVIDENCE, "evidence_list")
-    if version not in ("2.0", "3.0"):
+    if version not in ("2.0", "3.0") and (request.path, version) != ("/v4/attest/gpu", "4.0"):
         raise _Rejected(Error.INVALID_CLAIMS_VERSION, "claims_version")
-    return bytes.fromhex(nonce), _ARCHITECTURES[arch], entries, version
+    return bytes.fromhex(nonce), arch.lower(), entries, version
 
 
-def _appraise(simulation: Simulation, entry: object, nonce: bytes, arch: GpuArch, version: str) -> Claims:
+def _appraise(simulation: Simulation, entry: object, nonce: bytes, arch: str, version: str) -> Claims:
     try:
         if not isinstance(entry, dict):
             raise TypeError
         device = DeviceEvidence(report=entry["evidence"], certificates=entry["certificate"])
-        report = parse_report(device.report)
+        report = (parse_switch_report if arch == "ls10" else parse_report)(device.report)
     except (ValueError, KeyError, TypeError, Refusal):
         raise _Rejected(Error.INVALID_EVIDENCE_FORMAT, "evidence") from None
+    if report.opaque.versioned and version != "4.0":
+        raise _Rejected(Error.INVALID_CLAIMS_VERSION, "claims_version")
     leaf = _trusted_leaf(simulation, device.certificates)
-    if gpu.CHIPS[arch] not in leaf.subject.rfc4514_string():
+    if _CHIPS[arch] not in leaf.subject.rfc4514_string():
         raise _Rejected(Error.GPU_ARCHITECTURE_NOT_SUPPORTED, "arch")
     if report.nonce != nonce:
         raise _Rejected(Error.NONCE_NOT_MATCHING, "nonce")
@@ -233,7 +243,7 @@ def _appraise(simulation: Simulation, entry: object, nonce: bytes, arch: GpuArch
         raise _Rejected(Error.INVALID_EVIDENCE_SIGNATURE, "evidence") from None
 
     claims = device_claims(device, arch, version)
-    if gpu.measurement_blocks(gpu.MEASUREMENTS) not in report.signed:
+    if report.blocks != gpu.measurement_blocks(switch.MEASUREMENTS if arch == "ls10" else gpu.MEASUREMENTS):
         claims |= {"measres": "fail", "secboot": None, "dbgstat": None}
     return claims
 

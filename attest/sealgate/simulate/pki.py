@@ -85,6 +85,7 @@ def issue(
     *,
     ca: bool = False,
     serial: int | None = None,
+    subject_serial: str | None = None,
     valid: Period = LIFETIME,
     extensions: Iterable[x509.ExtensionType] = (),
 ) -> Signer:
@@ -93,6 +94,7 @@ def issue(
         [
             x509.NameAttribute(NameOID.COMMON_NAME, name),
             x509.NameAttribute(NameOID.ORGANIZATION_NAME, ORGANIZATION),
+            *([x509.NameAttribute(NameOID.SERIAL_NUMBER, subject_serial)] if subject_serial else []),
         ]
     )
     signing_key = issuer.key if issuer else key

@@ -65,6 +65,7 @@ def _new_signers() -> dict[str, Signer]:
     ark = authority("ARK-Genoa", rsa2048())
     gpu_root = authority("Simulated GPU Device Identity CA", p384())
     gpu_identity = authority("Simulated GPU Identity", p384(), gpu_root)
+    rim_root = authority("Simulated RIM Root CA", p384())
     nras_root = authority("Simulated Attestation Service CA", p384())
     return {
         "intel_root": intel_root,
@@ -72,6 +73,10 @@ def _new_signers() -> dict[str, Signer]:
         "tcb_signer": issue("Intel SGX TCB Signing", p256(), intel_root),
         "ark": ark,
         "ask": authority("SEV-Genoa", rsa2048(), ark),
+        "gpu_root": gpu_root,
+        "gpu_identity": gpu_identity,
+        "rim_root": rim_root,
+        "rim_ca": authority("Simulated Reference Value CA", p384(), rim_root),
         "gpu_provisioner": authority("Simulated GPU Provisioner", p384(), gpu_identity),
         "nras_root": nras_root,
         "nras_ca": authority("Simulated Attestation Service Intermediate", p384(), nras_root),
@@ -89,12 +94,16 @@ class Simulation:
         self.ark = stored.signers["ark"].load()
         self.ask = stored.signers["ask"].load()
         self.gpu_provisioner = stored.signers["gpu_provisioner"].load()
+        self.rim_ca = stored.signers["rim_ca"].load()
+        above = (stored.signers[name].load() for name in ("gpu_root", "gpu_identity", "rim_root"))
+        self.nvidia_authorities = (*above, self.gpu_provisioner, self.rim_ca)
         self.nras_root = stored.signers["nras_root"].load()
         self.nras_ca = stored.signers["nras_ca"].load()
         self.roots = Roots(
             intel=(self.intel_root.certificate.fingerprint(hashes.SHA256()),),
             amd=(self.ark.certificate.fingerprint(hashes.SHA256()),),
             nvidia_device=(self.gpu_provisioner.chain[-1].fingerprint(hashes.SHA256()),),
+            nvidia_rim=(self.rim_ca.chain[-1].fingerprint(hashes.SHA256()),),
             nras=(public_point(self.nras_root.key),),
         )
 

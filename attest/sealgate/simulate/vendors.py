@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sealgate.endorse import VendorConfig
-from sealgate.simulate import kds, nras, pcs
+from sealgate.simulate import kds, nras, ocsp, pcs
 from sealgate.simulate.faults import known_fault
 from sealgate.simulate.simulation import Simulation
 from sealgate.simulate.web import Request, Response, serve
@@ -29,14 +29,24 @@ class SimulatedVendors:
     def kds(self, request: Request) -> Response:
         return kds.answer(request, self._simulation)
 
+    def rim(self, request: Request) -> Response:
+        from sealgate.simulate import rim  # the XML libraries are slow to import
+
+        return rim.answer(request, self._simulation)
+
+    def ocsp(self, request: Request) -> Response:
+        return ocsp.answer(request, self._simulation)
+
     def handle(self, request: Request) -> Response:
         if request.path.startswith(("/sgx/", "/tdx/")):
             return self.pcs(request)
         if request.path.startswith(("/vcek/", "/vlek/")):
             return self.kds(request)
-        return self.nras(request)
+        if request.path.startswith("/v1/rim/"):
+            return self.rim(request)
+        return self.ocsp(request) if request.path == "/" else self.nras(request)
 
     @contextmanager
     def serving(self) -> Iterator[VendorConfig]:
         with serve(self.handle) as url:
-            yield VendorConfig(nras_url=url, pcs_url=url, kds_url=url)
+            yield VendorConfig(nras_url=url, rim_url=url, ocsp_url=url, pcs_url=url, kds_url=url)

@@ -31,5 +31,5 @@ def verify_evidence(
         raise checks.REPORT_DATA.error(report_data, cpu.report_data)
     if evidence.gpu is None:
         return Claims(cpu=cpu, simulated=cpu.simulated)
-    gpu = verify_gpus(evidence.gpu, endorsements.nras, roots=roots, at=at, nonce=gpu_nonce)
+    gpu = verify_gpus(evidence.gpu, endorsements, roots=roots, at=at, nonce=gpu_nonce)
     return Claims(cpu=cpu, gpu=gpu, simulated=cpu.simulated or gpu.simulated)

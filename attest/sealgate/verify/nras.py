@@ -1,58 +1,32 @@
-"""NRAS's answer: NVIDIA's word that each GPU runs its firmware and has no revoked certificate."""
+"""NRAS's answer: NVIDIA's word that each device runs its firmware and has no revoked certificate."""
 
 import json
 from collections.abc import Iterator
 from hashlib import sha256
-from typing import Any
 
 from sealgate.documents.model import Document
 from sealgate.errors import Failure, Kind, Refusal, raise_if_any
-from sealgate.evidence.claims import GpuClaims, GpuDevice
+from sealgate.evidence.claims import GpuClaims, GpuDevice, SwitchDevice
 from sealgate.evidence.roots import Roots
-from sealgate.evidence.types import GpuArch, NrasAnswer
-from sealgate.verify import certificates, checks
+from sealgate.evidence.types import DeviceKind, NrasAnswer
+from sealgate.verify import certificates
+from sealgate.verify import gpu_checks as checks
+from sealgate.verify.devices import architecture_of
+from sealgate.verify.nras_claims import (
+    BIOS_VERSION,
+    DRIVER_VERSION,
+    ERROR,
+    VBIOS_VERSION,
+    VERSIONS,
+    claim_failures,
+    error_failure,
+)
 from sealgate.verify.nras_tokens import Token, parse_keys, parse_response, signature_failures, verify_key
 
 ISSUER = "https://nras.attestation.nvidia.com"
 
 # A key is judged as of a token's issue time, so a token must not be able to claim a long life.
 _MAX_TOKEN_SECONDS = 3600
-
-_GPU = "x-nvidia-gpu-"
-_DRIVER_VERSION, _VBIOS_VERSION = f"{_GPU}driver-version", f"{_GPU}vbios-version"
-_TEXT_CLAIMS = ("ueid", "hwmodel", _DRIVER_VERSION, _VBIOS_VERSION)
-_ARCHITECTURES: dict[str, GpuArch] = {"GH": "hopper", "GB": "blackwell"}
-
-# Error codes that fault NVIDIA's own services or records, or the request, and not the evidence.
-_NO_VERDICT_CODES = (4019, 5000, 5001, 5003, 5005, 5008, 5009)
-
-
-def _true(*names: str) -> dict[str, object]:
-    return {_GPU + name: True for name in names}
-
-
-_RIMS = ("driver-rim", "vbios-rim")
-_RIM_STEPS = ("fetched", "schema-validated", "signature-verified", "measurements-available")
-_GOOD_CHAIN = {"x-nvidia-cert-status": "valid", "x-nvidia-cert-ocsp-status": "good"}
-_IN_EVERY_VERSION = {
-    "secboot": True,
-    "dbgstat": "disabled",
-    "oemid": "5703",
-    **_true("arch-check", "vbios-index-no-conflict"),
-    **_true(*(f"attestation-report-{step}" for step in ("parsed", "nonce-match", "signature-verified"))),
-    **_true(*(f"{rim}-{step}" for rim in _RIMS for step in _RIM_STEPS)),
-}
-_REQUIRED_CLAIMS: dict[str, dict[str, object]] = {
-    "2.0": {
-        **_IN_EVERY_VERSION,
-        **_true("attestation-report-cert-chain-validated", *(f"{rim}-cert-validated" for rim in _RIMS)),
-    },
-    "3.0": {
-        **_IN_EVERY_VERSION,
-        **_true("attestation-report-cert-chain-fwid-match", *(f"{rim}-version-match" for rim in _RIMS)),
-        **{f"{_GPU}{signed}-cert-chain": _GOOD_CHAIN for signed in ("attestation-report", *_RIMS)},
-    },
-}
 
 
 class Summary(Document):
@@ -68,21 +42,22 @@ class Summary(Document):
     hardware_models: tuple[str, ...]
 
 
-def verify_nras(answer: NrasAnswer, *, roots: Roots, at: int, nonce: bytes) -> GpuClaims:
-    """The GPUs that NRAS vouches for, in the order in which they were sent. No claim tells their mode."""
+def verify_nras(answer: NrasAnswer, kind: DeviceKind, *, roots: Roots, at: int, nonce: bytes) -> GpuClaims:
+    """The devices that NRAS vouches for, in the order in which they were sent. No claim tells their mode."""
     overall, devices = parse_response(answer.response)
     tokens = [overall, *devices.values()]
     simulated, failures = _authenticate(tokens, answer.jwks, roots)
     failures += _envelope_failures(tokens, at)
-    failures += _membership_failures(overall, devices)
-    failures += _verdict_failures(overall, list(devices.values()), nonce)
+    failures += _membership_failures(overall, devices, kind)
+    failures += _verdict_failures(overall, list(devices.values()), kind, nonce)
     raise_if_any(dict.fromkeys(failures))
-    return _claims([devices[name] for name in _names(len(devices))], simulated=simulated)
+    ordered = [devices[name] for name in _names(kind, len(devices))]
+    return _claims(ordered, kind, simulated=simulated).model_copy(update={"verifier": "nras"})
 
 
-def unverified_claims(response: str) -> GpuClaims:
+def unverified_claims(response: str, kind: DeviceKind) -> GpuClaims:
     """What an answer says, to show beside a refusal."""
-    return _claims(list(parse_response(response)[1].values()), simulated=False)
+    return _claims(list(parse_response(response)[1].values()), kind, simulated=False)
 
 
 def summary(response: str) -> Summary:
@@ -133,15 +108,15 @@ def _envelope_failures(tokens: list[Token], at: int) -> Iterator[Failure]:
         yield from certificates.outside_period("an answer", start, end, at, checks.NRAS_VALIDITY)
 
 
-def _names(count: int) -> list[str]:
-    return [f"GPU-{index}" for index in range(count)]
+def _names(kind: DeviceKind, count: int) -> list[str]:
+    return [f"{kind}-{index}" for index in range(count)]
 
 
-def _membership_failures(overall: Token, devices: dict[str, Token]) -> Iterator[Failure]:
+def _membership_failures(overall: Token, devices: dict[str, Token], kind: DeviceKind) -> Iterator[Failure]:
     digests = overall.claims.get("submods")
-    if not isinstance(digests, dict) or not digests or digests.keys() != set(_names(len(digests))):
+    if not isinstance(digests, dict) or not digests or digests.keys() != set(_names(kind, len(digests))):
         named = sorted(digests) if isinstance(digests, dict) else digests
-        yield checks.NRAS_DEVICES.failure("an overall token for GPU-0 and up", named)
+        yield checks.NRAS_DEVICES.failure(f"an overall token for {kind}-0 and up", named)
     elif devices.keys() != digests.keys():
         yield checks.NRAS_DEVICES.failure(f"tokens for {sorted(digests)}", sorted(devices))
     else:
@@ -151,22 +126,24 @@ def _membership_failures(overall: Token, devices: dict[str, Token]) -> Iterator[
                 yield checks.NRAS_DIGEST.failure(f"{name}: {digests[name]}", digest)
     ueids = [ueid for token in devices.values() if isinstance(ueid := token.claims.get("ueid"), str)]
     if len(set(ueids)) != len(ueids):
-        yield checks.GPU_DUPLICATE.failure(f"{len(ueids)} different GPUs", len(set(ueids)))
+        yield checks.GPU_DUPLICATE.failure(f"{len(ueids)} different devices", len(set(ueids)))
 
 
-def _verdict_failures(overall: Token, devices: list[Token], nonce: bytes) -> Iterator[Failure]:
+def _verdict_failures(
+    overall: Token, devices: list[Token], kind: DeviceKind, nonce: bytes
+) -> Iterator[Failure]:
     # A device that NRAS rejects outright gets a token with nothing but the error.
-    judged = [token for token in devices if token.claims.get("x-nvidia-error-details") is None]
+    judged = [token for token in devices if token.claims.get(ERROR) is None]
     for token in (overall, *judged):
         if _nonce_of(token) != nonce:
             yield checks.NRAS_NONCE.failure(nonce, token.claims.get("eat_nonce"))
 
     version = overall.claims.get("x-nvidia-ver")
-    required = _REQUIRED_CLAIMS.get(version) if isinstance(version, str) else None
-    if required is None:
-        yield checks.NRAS_CLAIMS_VERSION.failure(" or ".join(_REQUIRED_CLAIMS), version)
-    causes = [_error_failure(token) for token in devices if token not in judged]
-    causes += [failure for token in judged if required for failure in _claim_failures(token, required)]
+    causes = [error_failure(token) for token in devices if token not in judged]
+    if version in VERSIONS:
+        causes += [failure for token in judged for failure in claim_failures(token, kind, str(version))]
+    else:
+        yield checks.NRAS_CLAIMS_VERSION.failure(", ".join(VERSIONS), version)
     yield from causes
     result = overall.claims.get("x-nvidia-overall-att-result")
     if result is not True and not causes:
@@ -180,57 +157,24 @@ def _nonce_of(token: Token) -> bytes | None:
         return None
 
 
-def _error_failure(token: Token) -> Failure:
-    details = token.claims["x-nvidia-error-details"]
-    if not isinstance(details, dict):
-        return checks.NRAS_RESULT.failure("no error", details)
-    check = checks.NRAS_NO_VERDICT if details.get("code") in _NO_VERDICT_CODES else checks.NRAS_RESULT
-    return check.failure("no error", " ".join(str(details.get(key)) for key in ("code", "message")))
-
-
-def _claim_failures(token: Token, required: dict[str, object]) -> Iterator[Failure]:
-    claims = token.claims
-    if claims.get("measres") != "success":
-        versions = f"driver {claims.get(_DRIVER_VERSION)}, VBIOS {claims.get(_VBIOS_VERSION)}"
-        yield checks.NRAS_MEASUREMENTS.failure(
-            "success", f"{token.name}: {claims.get('measres')} ({versions})"
+def _claims(tokens: list[Token], kind: DeviceKind, *, simulated: bool) -> GpuClaims:
+    named = [token.claims for token in tokens if "ueid" in token.claims]
+    if kind == "SWITCH":
+        switches = (
+            SwitchDevice(ueid=str(each["ueid"]), bios_version=str(each.get(BIOS_VERSION, "")).upper())
+            for each in named
         )
-    wrong = [name for name, wanted in required.items() if not _holds(claims.get(name), wanted)]
-    wrong += [name for name in _TEXT_CLAIMS if not isinstance(claims.get(name), str)]
-    if claims.get("x-nvidia-attestation-warning") is not None:
-        wrong.append("x-nvidia-attestation-warning")
-    if claims.get("dbgstat") == "enabled":
-        wrong.remove("dbgstat")
-        yield checks.GPU_DEVTOOLS.failure("dbgstat disabled", f"{token.name}: enabled")
-    if wrong:
-        found = ", ".join(f"{name} = {json.dumps(claims.get(name))}" for name in wrong)
-        yield checks.NRAS_CLAIM.failure("the values of a sound GPU", f"{token.name}: {found}")
-
-
-def _holds(found: Any, wanted: object) -> bool:
-    """Types count, since 1 == True. Claims that are not asked for may be added."""
-    if not isinstance(wanted, dict):
-        return type(found) is type(wanted) and found == wanted
-    return (
-        isinstance(found, dict)
-        and all(_holds(found.get(name), value) for name, value in wanted.items())
-        and found.get("x-nvidia-cert-revocation-reason") is None
-    )
-
-
-def _claims(tokens: list[Token], *, simulated: bool) -> GpuClaims:
-    # `hwmodel` has been "GH100", "GH100 A01 GSP BROM" and "GB20X": only its start is stable.
-    architectures = {_ARCHITECTURES.get(str(token.claims.get("hwmodel"))[:2]) for token in tokens}
+        return GpuClaims(simulated=simulated, devices=(), switches=tuple(switches))
+    architectures = {architecture_of(str(token.claims.get("hwmodel"))) for token in tokens}
     return GpuClaims(
         simulated=simulated,
         arch=architectures.pop() if len(architectures) == 1 else None,
         devices=tuple(
             GpuDevice(
-                ueid=str(token.claims["ueid"]),
-                driver_version=str(token.claims.get(_DRIVER_VERSION, "")),
-                vbios_version=str(token.claims.get(_VBIOS_VERSION, "")),
+                ueid=str(each["ueid"]),
+                driver_version=str(each.get(DRIVER_VERSION, "")),
+                vbios_version=str(each.get(VBIOS_VERSION, "")),
             )
-            for token in tokens
-            if "ueid" in token.claims
+            for each in named
         ),
     )

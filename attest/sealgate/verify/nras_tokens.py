@@ -15,7 +15,8 @@ from sealgate.documents.parsing import describe
 from sealgate.errors import Failure, Refusal, raise_if_any
 from sealgate.evidence.roots import VENDOR_ROOTS, Roots
 from sealgate.evidence.types import MAX_GPUS
-from sealgate.verify import certificates, checks
+from sealgate.verify import certificates
+from sealgate.verify import gpu_checks as checks
 
 _ALGORITHM = "ES384"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sealgate import __version__
+from sealgate.collect import sdk
 from sealgate.log.notes import Signer
 from sealgate.protocol import binding
 from sealgate.protocol.identity import Identity, PublicKeys
@@ -40,6 +41,8 @@ def unsafe_settings(config: ServerConfig, environment: Mapping[str, str] = os.en
     unsafe = dict(engine.unsafe_settings(config.engine))
     if config.gateway.tls != "attested":
         unsafe["gateway.tls"] = config.gateway.tls
+    if config.hardware.sdk_python != sdk.IMAGE_PYTHON:
+        unsafe["hardware.sdk_python"] = _as_text(str(config.hardware.sdk_python))
     if _swap_is_on():
         unsafe["swap"] = "on"
     for name, value in environment.items():

@@ -1,6 +1,7 @@
 """`sealgate evidence`."""
 
 import re
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 from sealgate.errors import InputError, printable
 from sealgate_server.cli.output import JsonFlag, command_group, print_json
 
-app = command_group("Verify attestation evidence.")
+app = command_group("Collect, verify and endorse attestation evidence.")
 
 _LATEST_TIME = 1 << 37
 
@@ -35,9 +36,8 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Verify recorded evidence offline, and print its measurements and versions."""
+    from sealgate.inspection import judge, read_files
     from sealgate.policy import load_policy
-    from sealgate_server.cli.evidence_files import read_files
-    from sealgate_server.cli.evidence_judging import judge
     from sealgate_server.cli.evidence_report import as_document, as_text
 
     findings = judge(
@@ -52,6 +52,53 @@ def verify(
     print(as_text(findings), flush=True)
     if findings.refusal:
         raise findings.refusal
+
+
+@app.command()
+def endorse(
+    paths: Annotated[
+        list[Path], typer.Argument(help="For each machine: a bundle, or a file or folder of its evidence.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to fill or refresh.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="A TOML file with a `vendors` table, such as the broker's."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fetch all that the vendors say about these machines, for a broker on a closed network."""
+    from sealgate.verify.certificates import iso_time
+    from sealgate_server.cli.evidence_endorsing import gather
+
+    gathered = gather(paths, out, config)
+    if as_json:
+        print_json({"folder": str(out.absolute()), **vars(gathered)})
+        return
+    print(f"{printable(out)} has the endorsements for {gathered.machines} machine(s).")
+    if gathered.ocsp_expires_at is not None:
+        print(f"The first OCSP answer expires at {iso_time(gathered.ocsp_expires_at)}.")
+    print("Carry it in, and name it as `endorsements_dir` under [vendors] in the broker's config.")
+
+
+@app.command()
+def install_sdk(
+    prefix: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Install in DIR/nvidia-sdk. Default: /opt/sealgate.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Install NVIDIA's attestation SDK, which collects NVSwitch evidence, and print its interpreter."""
+    if sys.platform != "linux":
+        raise InputError("NVIDIA's attestation SDK can be installed only on Linux")
+
+    from sealgate.collect.sdk import IMAGE_PREFIX
+    from sealgate_server.nvidia_sdk import install_sdk
+
+    python = install_sdk(prefix or IMAGE_PREFIX)
+    if as_json:
+        print_json({"python": str(python)})
+    else:
+        print(python)
 
 
 def _parse_time(text: str) -> int:

@@ -5,11 +5,22 @@ from typing import Any
 
 from sealgate.documents.model import Document
 from sealgate.errors import printable
+from sealgate.inspection import Findings
 from sealgate.verify.certificates import iso_time
-from sealgate_server.cli.evidence_judging import Findings
 from sealgate_server.cli.output import SIMULATED_NOTICE
 
-_TITLES = {"cpu": "CPU", "gpu": "GPUs", "nras": "NRAS answer", "jwks": "NRAS keys"}
+_TITLES = {
+    "cpu": "CPU",
+    "gpu": "GPUs",
+    "reports": "Device reports",
+    "nras": "NRAS answer",
+    "nras_switches": "NRAS answer on the switches",
+    "jwks": "NRAS keys",
+    "rims": "Reference manifests",
+    "ocsp": "OCSP answers",
+    "roots": "Pinned roots",
+}
+_ROW_NAMES = {"devices": "GPU", "switches": "SWITCH", "manifests": "RIM", "answers": "OCSP"}
 _BIT_FIELDS = ("td_attributes", "xfam", "guest_policy", "platform_info")
 _TIMES = ("not_before", "expires_at")
 
@@ -35,7 +46,11 @@ def as_text(findings: Findings) -> str:
             lines += ["", f"{_TITLES[name]} ({standing})", *_rows(fields)]
     lines += ["", "Not checked", *(f"  - {gap}" for gap in findings.not_checked), ""]
     if findings.refusal is None:
-        lines.append(f"Accepted (workload: {findings.workload})." if findings.workload else "Accepted.")
+        lines.append(
+            f"Accepted (workload: {findings.workload})."
+            if findings.workload
+            else "Accepted, as far as it was checked."
+        )
     return "\n".join(lines)
 
 
@@ -44,8 +59,12 @@ def _dump(parts: dict[str, Document]) -> dict[str, dict[str, Any]]:
 
 
 def _rows(fields: dict[str, Any]) -> Iterator[str]:
-    devices = {f"GPU-{index}": device for index, device in enumerate(fields.pop("devices", ()))}
-    shown = {name: value for name, value in (fields | devices).items() if value not in (None, [], "")}
+    listed = {
+        f"{row}-{index}": each
+        for name, row in _ROW_NAMES.items()
+        for index, each in enumerate(fields.pop(name, ()))
+    }
+    shown = {name: value for name, value in (fields | listed).items() if value not in (None, [], "")}
     width = max(map(len, shown), default=0)
     for name, value in shown.items():
         yield f"  {name:{width}}  {printable(_cell(name, value))}"
@@ -53,7 +72,7 @@ def _rows(fields: dict[str, Any]) -> Iterator[str]:
 
 def _cell(name: str, value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {inner}" for key, inner in value.items())
+        return ", ".join(f"{key} {_cell(key, inner)}" for key, inner in value.items())
     if isinstance(value, list):
         return ", ".join(map(str, value))
     if isinstance(value, bool):

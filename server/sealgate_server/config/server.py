@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
+from sealgate.collect.hardware import GpuCollector
+from sealgate.collect.sdk import IMAGE_PYTHON
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
 from sealgate.evidence.types import Tee
@@ -51,11 +53,14 @@ class BrokerLink(Document):
 
 class HardwareConfig(Document):
     tsm_dir: RelativePath = Path("/sys/kernel/config/tsm/report")
+    gpu_collector: GpuCollector = "nvml"
+    sdk_python: RelativePath = IMAGE_PYTHON
 
 
 class SimulatedMachine(SimulationConfig):
     tee: Tee = "tdx"
     gpus: Annotated[int, Field(ge=0, le=8)] = 1
+    protected_pcie: bool = False
 
 
 class ServerConfig(Document):

@@ -6,59 +6,29 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
-from pydantic import BaseModel, Field
 
 from sealgate.documents.files import MAX_TEXT_BYTES, decode_text, read_bytes
-from sealgate.documents.model import Base64, Hex32
 from sealgate.documents.parsing import parse_json
 from sealgate.errors import InputError, Refusal, printable
 from sealgate.evidence import event_log, snp, tdx
-from sealgate.evidence.types import (
-    MAX_GPUS,
-    CpuEvidence,
-    DeviceEvidence,
-    GpuArch,
-    SnpCertificates,
-    TdxCollateral,
-    Tee,
-)
+from sealgate.evidence.types import CpuEvidence, SnpCertificates, TdxCollateral, Tee
+from sealgate.inspection.nvidia_files import ONE_MACHINE, NvidiaFiles
 from sealgate.protocol.bundle import Bundle, read_bundle
-from sealgate.verify import certificates, checks, nras_tokens
+from sealgate.verify import certificates, checks
 
-MAX_FILES = 32
+MAX_FILES = 128
 
 # The roles that a file can have, as messages name them.
 _BUNDLE, _OTHER_CERTIFICATE = "Sealgate bundle", "certificate"
 _QUOTE, _COLLATERAL, _EVENT_LOG = "TDX quote", "TDX collateral", "event log"
 _REPORT, _LEAF, _ASK, _ARK, _CRL = "SEV-SNP report", "VCEK or VLEK", "ASK or ASVK", "ARK", "revocation list"
-_REQUEST, _RESPONSE, _JWKS = "NRAS request", "NRAS response", "JWKS"
 
 _BELONGS_TO = {_COLLATERAL: _QUOTE, _EVENT_LOG: _QUOTE, **dict.fromkeys((_LEAF, _ASK, _ARK, _CRL), _REPORT)}
-_ARCHITECTURES: dict[str, GpuArch] = {"HOPPER": "hopper", "BLACKWELL": "blackwell"}
 _PEM_BLOCK = re.compile(r"-----BEGIN [A-Z0-9 ]+-----([A-Za-z0-9+/=\s]+)-----END [A-Z0-9 ]+-----")
-_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*")
-
-
-class _RequestEntry(BaseModel):
-    evidence: Annotated[Base64, Field(max_length=256 << 10)]
-    certificate: Annotated[Base64, Field(max_length=256 << 10)]
-
-
-class _Request(BaseModel):
-    nonce: Hex32
-    arch: str
-    evidence_list: Annotated[list[_RequestEntry], Field(min_length=1, max_length=MAX_GPUS)]
-
-
-@dataclass(frozen=True)
-class GpuRequest:
-    nonce: bytes
-    arch: GpuArch
-    devices: tuple[DeviceEvidence, ...]
 
 
 @dataclass(frozen=True)
@@ -66,27 +36,26 @@ class LooseEvidence:
     cpu: CpuEvidence | None
     tdx: TdxCollateral | None
     snp: SnpCertificates | None
-    request: GpuRequest | None
-    response: str | None
-    jwks: str | None
+    nvidia: NvidiaFiles
 
 
 def read_files(paths: list[Path]) -> Bundle | LooseEvidence:
     parts: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    other_certificates: dict[object, str] = {}
+    other_certificates: dict[Any, str] = {}
+    nvidia = NvidiaFiles()
     for path in _files(paths):
         source = printable(path)
-        for role, part in _recognise(read_bytes(path, MAX_TEXT_BYTES), source):
+        for role, part in _recognise(read_bytes(path, MAX_TEXT_BYTES), source, nvidia):
             if role == _OTHER_CERTIFICATE:
                 other_certificates[part] = source
             elif parts.setdefault(role, part) != part:
                 raise _too_many(f"{sources[role]} and {source} each hold a different {role}")
             sources[role] = source
 
-    _require_in_jwks(other_certificates, parts.get(_JWKS))
+    nvidia.take_certificates(other_certificates)
     if _BUNDLE in parts:
-        if len(parts) > 1:
+        if len(parts) > 1 or nvidia:
             raise _too_many(f"{sources[_BUNDLE]} is a whole bundle, and takes no other files")
         bundle: Bundle = parts[_BUNDLE]
         return bundle
@@ -99,25 +68,12 @@ def read_files(paths: list[Path]) -> Bundle | LooseEvidence:
         cpu=_cpu_evidence(parts),
         tdx=parts.get(_COLLATERAL),
         snp=_snp_certificates(parts),
-        request=parts.get(_REQUEST),
-        response=parts.get(_RESPONSE),
-        jwks=parts.get(_JWKS),
+        nvidia=nvidia,
     )
 
 
-def _require_in_jwks(sources: dict[object, str], jwks: str | None) -> None:
-    """A copy of a certificate in the JWKS is checked there. Any other would be ignored."""
-    keys = nras_tokens.parse_keys(jwks).values() if jwks and sources else ()
-    for der, source in sources.items():
-        if not any(der in key.x5c for key in keys):
-            raise InputError(
-                f"{source} holds a certificate that is neither AMD's nor in the JWKS",
-                next_step="Leave it out. Other chains come inside the evidence, and roots are pinned.",
-            )
-
-
 def _too_many(message: str) -> InputError:
-    return InputError(message, next_step="Verify one machine's evidence at a time.")
+    return InputError(message, next_step=ONE_MACHINE)
 
 
 def _files(paths: list[Path]) -> list[Path]:
@@ -153,7 +109,8 @@ def _snp_certificates(parts: dict[str, Any]) -> SnpCertificates | None:
     return SnpCertificates(leaf=parts[_LEAF], chain=chain.decode(), crl=parts.get(_CRL))
 
 
-def _recognise(data: bytes, source: str) -> Iterator[tuple[str, object]]:
+def _recognise(data: bytes, source: str, nvidia: NvidiaFiles) -> Iterator[tuple[str, object]]:
+    """NVIDIA's files go into `nvidia`, and the others are yielded with their roles."""
     if not data:
         raise InputError(f"{source} is empty")
     if data.startswith(b"HCLA"):
@@ -164,21 +121,23 @@ def _recognise(data: bytes, source: str) -> Iterator[tuple[str, object]]:
         yield _EVENT_LOG, data
     elif snp.is_report(data):
         yield _REPORT, data
+    elif nvidia.take_binary(data):
+        return
     elif data.startswith(b"\x30\x82"):
         yield _der_role(data, source), data
     else:
-        yield from _recognise_text(data, source)
+        yield from _recognise_text(data, source, nvidia)
 
 
-def _recognise_text(data: bytes, source: str) -> Iterator[tuple[str, object]]:
+def _recognise_text(data: bytes, source: str, nvidia: NvidiaFiles) -> Iterator[tuple[str, object]]:
     try:
         text = decode_text(data, source).strip()
     except InputError:
         raise _unknown(source) from None
     if text.startswith(("{", "[")):
-        yield _recognise_json(text, source)
-    elif _JWT.fullmatch(text):
-        yield _RESPONSE, json.dumps([["JWT", text], {}])
+        yield from _recognise_json(text, source, nvidia)
+    elif nvidia.take_text(text, source):
+        return
     elif (blocks := _PEM_BLOCK.findall(text)) and len(blocks) == text.count("-----BEGIN"):
         for block in blocks:
             try:
@@ -207,48 +166,28 @@ def _der_role(der: bytes, source: str) -> str:
     return _OTHER_CERTIFICATE
 
 
-def _recognise_json(text: str, source: str) -> tuple[str, object]:
+def _recognise_json(text: str, source: str, nvidia: NvidiaFiles) -> Iterator[tuple[str, object]]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is not valid JSON: {printable(error)}") from None
     match document:
         case {"bundle": _} | {"identity": _, "evidence": _}:
-            return _BUNDLE, read_bundle(text.encode(), source)
+            yield _BUNDLE, read_bundle(text.encode(), source)
         case {"tcb_info": _}:
             # dcap-qvl saves a PCK chain here, which would override the one in the quote.
             document.pop("pck_certificate_chain", None)
-            return _COLLATERAL, parse_json(TdxCollateral, json.dumps(document), source)
-        case {"evidence_list": _}:
-            return _REQUEST, _gpu_request(parse_json(_Request, text, source), source)
-        case {"keys": _}:
-            return _JWKS, text
-        case [["JWT", _], {"REMOTE_GPU_CLAIMS": inner, **others}] if not others:
-            # The wrapper of NVIDIA's SDK, whose own token is signed with a public string.
-            return _RESPONSE, json.dumps(inner)
-        case [["JWT", _], _]:
-            return _RESPONSE, json.dumps(document)
+            yield _COLLATERAL, parse_json(TdxCollateral, json.dumps(document), source)
         case [{"imr": _}, *_]:
-            return _EVENT_LOG, text.encode()
-    raise _unknown(source)
-
-
-def _gpu_request(request: _Request, source: str) -> GpuRequest:
-    if (arch := _ARCHITECTURES.get(request.arch.upper())) is None:
-        raise InputError(
-            f"{source} is evidence from `{printable(request.arch)}` devices, "
-            "and this version of Sealgate verifies only Hopper and Blackwell GPUs"
-        )
-    devices = (
-        DeviceEvidence(report=entry.evidence, certificates=entry.certificate)
-        for entry in request.evidence_list
-    )
-    return GpuRequest(request.nonce, arch, tuple(devices))
+            yield _EVENT_LOG, text.encode()
+        case _ if not nvidia.take_json(document, text, source):
+            raise _unknown(source)
 
 
 def _unknown(source: str) -> InputError:
     return InputError(
         f"{source} is not a kind of evidence that Sealgate knows",
         next_step="Name only the evidence files: a bundle; a TDX quote with its collateral and event log; an "
-        "SEV-SNP report with its certificates and CRL; an NRAS request, response and JWKS.",
+        "SEV-SNP report with its certificates and CRL; an NRAS request, response and JWKS; "
+        "NVIDIA's manifests and OCSP answers.",
     )

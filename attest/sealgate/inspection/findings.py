@@ -1,0 +1,50 @@
+"""What an inspection finds."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from sealgate.documents.model import Document
+from sealgate.errors import Failure, Refusal
+from sealgate.evidence.roots import Roots
+
+_Claims = TypeVar("_Claims", bound=Document)
+
+
+@dataclass
+class Findings:
+    at: int
+    at_issue_time: bool = False
+    simulated: bool = False
+    workload: str | None = None
+    refusal: Refusal | None = None
+    claims: dict[str, Document] = field(default_factory=dict)
+    unverified: dict[str, Document] = field(default_factory=dict)
+    not_checked: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Inspection:
+    """One pass over loose files. A part that fails does not stop the others from being judged."""
+
+    findings: Findings
+    roots: Roots
+    nonce: bytes | None
+    for_policy: bool  # then the GPUs' firmware must be checked, and not only listed as unchecked
+    failures: list[Failure] = field(default_factory=list)
+
+    def skip(self, what: str) -> None:
+        self.findings.not_checked.append(what)
+
+    def attempt(
+        self, name: str, verify: Callable[[], _Claims], read: Callable[[], Document]
+    ) -> _Claims | None:
+        try:
+            self.findings.claims[name] = claims = verify()
+        except Refusal as refused:
+            self.failures += refused.failures
+            with suppress(Refusal):
+                self.findings.unverified[name] = read()
+            return None
+        return claims

@@ -1,0 +1,107 @@
+"""Judges as much as was given, with the broker's own verifiers, and keeps track of what was not."""
+
+import time
+
+from sealgate.errors import CouldNotCheck, Failure, InputError, Refusal, refusal
+from sealgate.evidence.claims import CpuClaims, GpuClaims, TdxClaims
+from sealgate.evidence.roots import VENDOR_ROOTS, Roots
+from sealgate.inspection.cpu import judge_cpu
+from sealgate.inspection.files import LooseEvidence
+from sealgate.inspection.findings import Findings, Inspection
+from sealgate.inspection.nvidia import judge_nvidia
+from sealgate.policy import Policy, decide, verify_bundle
+from sealgate.policy.checks import NO_RULE
+from sealgate.policy.gpu import appraise_gpus
+from sealgate.policy.platform import PlatformRule, appraise_baseline, appraise_cpu
+from sealgate.protocol.bundle import Bundle
+from sealgate.verify import checks
+
+
+def judge(
+    given: Bundle | LooseEvidence, *, at: int | None, nonce: bytes | None, policy: Policy | None
+) -> Findings:
+    roots = policy.roots if policy else VENDOR_ROOTS
+    if isinstance(given, Bundle):
+        if nonce is not None:
+            raise InputError("--nonce is for loose files: a bundle's nonces derive from its own challenge")
+        findings = Findings(given.issued_at if at is None else at, at_issue_time=at is None)
+        _judge_bundle(given, policy, roots, findings)
+    else:
+        findings = Findings(int(time.time()) if at is None else at)
+        _judge_loose(given, policy, Inspection(findings, roots, nonce, for_policy=policy is not None))
+    if policy is None:
+        findings.not_checked.append("the measurements: no policy says which are right")
+    if not findings.claims:
+        findings.simulated = roots != VENDOR_ROOTS
+    return findings
+
+
+def _judge_bundle(bundle: Bundle, policy: Policy | None, roots: Roots, findings: Findings) -> None:
+    findings.not_checked.append("freshness: a saved bundle shows what ran then, and no grant was checked")
+    try:
+        claims = verify_bundle(bundle, roots, at=findings.at)
+        findings.claims = {"cpu": claims.cpu} | ({"gpu": claims.gpu} if claims.gpu else {})
+        findings.simulated = claims.simulated
+        _note_gaps(claims.cpu, claims.gpu, findings)
+        if policy:
+            findings.workload = decide(bundle, policy, at=findings.at).rule.workload
+        elif failures := appraise_baseline(claims.cpu, claims.gpu):
+            findings.refusal = refusal(failures)
+    except Refusal as refused:
+        findings.refusal = refused
+
+
+def _note_gaps(cpu: CpuClaims | None, gpus: GpuClaims | None, findings: Findings) -> None:
+    if isinstance(cpu, TdxClaims) and cpu.replayed_rtmrs and 3 not in cpu.replayed_rtmrs and any(cpu.rtmr3):
+        findings.not_checked.append("what went into RTMR3: the event log ends at boot")
+    if gpus is None or gpus.switches:
+        return
+    if gpus.mode == "protected-pcie" or (
+        gpus.mode is None and gpus.arch == "hopper" and len(gpus.devices) > 1
+    ):
+        findings.not_checked.append("the NVSwitches, which Protected PCIe relies on")
+
+
+def _judge_loose(given: LooseEvidence, policy: Policy | None, inspection: Inspection) -> None:
+    findings, nonce, has_gpus = inspection.findings, inspection.nonce, given.nvidia.has_evidence
+    if not (given.cpu or has_gpus) and (policy or nonce):
+        raise InputError("--policy and --nonce need evidence, and only a vendor's documents were given")
+    if has_gpus and nonce and len(nonce) != 32:
+        raise InputError(f"--nonce must be 32 bytes for GPUs, not {len(nonce)}")
+    cpu = judge_cpu(given.cpu, given, inspection) if given.cpu else None
+    gpus = judge_nvidia(given.nvidia, inspection)
+    findings.simulated |= any(claims.simulated for claims in (cpu, gpus) if claims)
+
+    if not given.cpu:
+        inspection.skip("the CPU: no quote or report")
+    if not has_gpus:
+        inspection.skip("the GPUs: no NRAS request or response")
+    if given.cpu and has_gpus:
+        inspection.skip("that the GPUs belong to this CPU: only a bundle binds them")
+    if nonce is None:
+        inspection.skip("freshness: no --nonce")
+    if policy:
+        inspection.skip("the rule's customer, model, settings and expiry: they apply to bundles")
+    _note_gaps(cpu, gpus, findings)
+
+    if failures := list(dict.fromkeys(inspection.failures)):
+        findings.refusal = _verification_refusal(failures, findings, policy)
+    elif mismatches := _appraise(cpu, gpus, policy):
+        findings.refusal = refusal(mismatches)
+
+
+def _verification_refusal(failures: list[Failure], findings: Findings, policy: Policy | None) -> Refusal:
+    stated = findings.unverified.get("cpu")
+    if isinstance(stated, CpuClaims) and {failure.id for failure in failures} == {checks.CPU_VALIDITY.id}:
+        # List what a fresh endorsement would not mend. It is unproven, so the verdict stays.
+        return CouldNotCheck([*failures, *_appraise(stated, None, policy)])
+    return refusal(failures)
+
+
+def _appraise(cpu: CpuClaims | None, gpus: GpuClaims | None, policy: Policy | None) -> list[Failure]:
+    def mismatches(rule: PlatformRule) -> list[Failure]:
+        return (appraise_cpu(rule, cpu) if cpu else []) + (appraise_gpus(rule.gpu, gpus) if gpus else [])
+
+    if policy is None:
+        return appraise_baseline(cpu, gpus)
+    return min(map(mismatches, policy.allow), key=len, default=[NO_RULE.failure("a rule", "none")])
