@@ -67,6 +67,13 @@ int nvmlDeviceGetArchitecture(void *device, unsigned *arch) {
     return OK;
 }
 
+/* NVIDIA's SDK asks for these four, and puts none of them into the evidence. */
+static int text(char *out, unsigned size) { ENTER_STARTED(); snprintf(out, size, "stand-in"); return OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(out, size); }
+int nvmlDeviceGetUUID(void *device, char *out, unsigned size) { (void)device; return text(out, size); }
+int nvmlDeviceGetVbiosVersion(void *device, char *out, unsigned size) { (void)device; return text(out, size); }
+int nvmlDeviceGetBoardId(void *device, unsigned *id) { ENTER_STARTED(); *id = (uintptr_t)device; return OK; }
+
 static State state(void) {
     return (State){number("environment"), number("cc_feature"), number("devtools_mode")};
 }

@@ -1,4 +1,4 @@
-"""Builds the stand-in NVML library, and writes the files that it answers from."""
+"""Builds the stand-ins for NVML and NSCQ, and writes the files that they answer from."""
 
 import subprocess
 from pathlib import Path
@@ -16,6 +16,14 @@ def build(folder):
     return library
 
 
+def build_nscq(folder):
+    """NVIDIA's SDK asks the linker for this library, so it needs its usual names."""
+    options = ["-shared", "-fPIC", "-Wall", "-Wl,-soname,libnvidia-nscq.so.2"]
+    source = Path(__file__).with_name("fake_nscq.c")
+    subprocess.run([needs.program("gcc"), *options, "-o", folder / "libnvidia-nscq.so.2", source], check=True)
+    (folder / "libnvidia-nscq.so").symlink_to("libnvidia-nscq.so.2")
+
+
 class FakeGpus:
     def __init__(self, folder):
         self.folder = folder
@@ -27,6 +35,9 @@ class FakeGpus:
             self.set(**{f"arch-{index}": ARCHITECTURES[evidence.arch]})
             (self.folder / f"report-{index}").write_bytes(device.report)
             (self.folder / f"chain-{index}").write_bytes(device.certificates)
+        for index, device in enumerate(evidence.switches or ()):
+            (self.folder / f"switch-report-{index}").write_bytes(device.report)
+            (self.folder / f"switch-chain-{index}").write_bytes(device.certificates)
 
     def set(self, **numbers):
         """Set a state field, `count`, `ready`, `arch-N`, or the error that a named function returns."""
