@@ -99,4 +99,6 @@ def waiting_servers(config: BrokerConfig, policy: Policy, key: VerifierKey) -> l
             distances = [len(mismatches(rule, identity, claims, at=decision.time)) for rule in rules]
             nearest = rules[distances.index(min(distances))] if rules else None
             waiting.append(WaitingServer(customer, bundle, claims, error.failures, nearest))
+        except Refusal:  # a rule was added since, and no further one would help
+            continue
     return waiting
