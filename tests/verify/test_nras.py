@@ -8,11 +8,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sealgate.errors import Refusal
+from sealgate.errors import CouldNotCheck, Refusal
 from sealgate.evidence.roots import VENDOR_ROOTS
 from sealgate.simulate import gpu, nras
 from sealgate.simulate.pki import LIFETIME, current_time, issue
 from sealgate.verify.nras import verify_nras
+from sealgate.verify.nras_tokens import MAX_KEYS, MAX_RESPONSE_CHARS
 from tests.support.attesting import NONCE
 from tests.support.minted import damaged, jwks_of, now, nras_answer, refused_with, simulation
 
@@ -24,6 +25,7 @@ DEVICES = [
 HOUR = timedelta(hours=1)
 OPAQUE_MISMATCHES = "x-nvidia-mismatch-opaque-data-records"
 CHAIN = "x-nvidia-gpu-attestation-report-cert-chain"
+DRIVER, VBIOS = "x-nvidia-gpu-driver-version", "x-nvidia-gpu-vbios-version"
 
 
 def good(index=0, version="3.0"):
@@ -249,8 +251,10 @@ def test_each_claim_of_a_sound_gpu_is_required_with_its_exact_type(version):
     "change",
     [
         {"x-nvidia-attestation-warning": "certificate on hold"},
-        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-status": "expired"}},
-        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-status": "revoked"}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-status": "invalid"}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-status": None}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-nonce-matches": False}},
+        {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-nonce-matches": 1}},
         {CHAIN: good()[CHAIN] | {"x-nvidia-cert-revocation-reason": "certificateHold"}},
         {CHAIN: good()[CHAIN] | {"x-nvidia-cert-ocsp-response-valid": False}},
     ],
@@ -258,6 +262,72 @@ def test_each_claim_of_a_sound_gpu_is_required_with_its_exact_type(version):
 def test_a_warning_or_a_bad_certificate(change):
     with refused_with("nras.claim"):
         verify(answer(good() | change))
+
+
+@pytest.mark.parametrize("stated", [True, None])
+def test_the_newer_ocsp_claims_need_only_not_be_false(stated):
+    newer = {f"x-nvidia-cert-ocsp-{name}": stated for name in ("response-valid", "nonce-matches")}
+    assert verify(answer(good() | {CHAIN: good()[CHAIN] | newer})) == verify(answer(good()))
+
+
+def stopped_at(changes):
+    """Claims 3.0 after a failure: each is there, and null unless it was computed."""
+    nulls = {
+        name: dict.fromkeys(value) if isinstance(value, dict) else None for name, value in good().items()
+    }
+    return answer(nulls | {name: good()[name] for name in ("eat_nonce", DRIVER, VBIOS)} | changes)
+
+
+def chain(status="valid", ocsp="good"):
+    return {CHAIN: good()[CHAIN] | {"x-nvidia-cert-status": status, "x-nvidia-cert-ocsp-status": ocsp}}
+
+
+UNFETCHED = {"x-nvidia-gpu-vbios-rim-fetched": False}
+UNSIGNED = {"x-nvidia-gpu-attestation-report-signature-verified": False}
+
+
+@pytest.mark.parametrize(
+    ("changes", "checks"),
+    [
+        (UNFETCHED, ["nras.rim-missing"]),
+        (chain(ocsp="unknown"), ["nras.records"]),
+        (chain(status="expired"), ["nras.records"]),
+        (chain(ocsp="revoked"), ["nras.revoked"]),
+        (chain(status="expired", ocsp="revoked"), ["nras.revoked"]),
+        (UNFETCHED | chain(ocsp="revoked"), ["nras.revoked", "nras.rim-missing"]),
+        (UNFETCHED | UNSIGNED, ["nras.claim", "nras.rim-missing"]),
+        (chain(ocsp="unknown") | UNSIGNED, ["nras.claim", "nras.records"]),
+        (chain(ocsp="unknown") | {"measres": "fail"}, ["nras.measurements", "nras.records"]),
+        ({}, ["nras.measurements", "nras.claim"]),
+    ],
+)
+def test_what_nras_did_not_reach_is_not_held_against_a_device(changes, checks):
+    with refused_with(*checks) as caught:
+        verify(stopped_at(changes))
+    assert f"{good()[DRIVER]}, {good()[VBIOS]}" in str(caught.value)
+
+
+@pytest.mark.parametrize("changes", [UNFETCHED, chain(ocsp="unknown")])
+def test_no_verdict_is_no_pass_whatever_the_overall_result(changes):
+    with pytest.raises(CouldNotCheck):
+        verify(answer(good() | changes))
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "named"),
+    [
+        ("jwks", json.dumps({"keys": [{}] * 2000}), "`keys[1].kid` is missing"),
+        ("jwks", json.dumps({"keys": [{"kid": "a", "kty": "EC"}] * (MAX_KEYS + 1)}), f"at most {MAX_KEYS}"),
+        ("jwks", json.dumps({"keys": [{"kid": "a", "kty": "EC", "x5c": [1] * 2000}]}), "x5c[1]"),
+        ("response", json.dumps([["JWT", "a"], dict.fromkeys(range(2000))]), "valid string"),
+        ("response", answer().response + " " * MAX_RESPONSE_CHARS, "characters"),
+    ],
+    ids=["bad keys", "many keys", "bad certificates", "bad tokens", "long"],
+)
+def test_reading_stops_at_the_first_fault_or_limit(field, text, named):
+    with refused_with("nras.malformed") as caught:
+        verify(**{field: text})
+    assert named in str(caught.value)
 
 
 SOUND = answer(good())

@@ -35,7 +35,7 @@ class _Entry(BaseModel):
 class _Request(BaseModel):
     nonce: Hex32
     arch: str
-    evidence_list: Annotated[list[_Entry], Field(min_length=1, max_length=MAX_GPUS)]
+    evidence_list: Annotated[list[_Entry], Field(min_length=1, max_length=MAX_GPUS, fail_fast=True)]
 
 
 class _PublishedRim(BaseModel):

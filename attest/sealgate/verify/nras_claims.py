@@ -20,7 +20,10 @@ _FIRMWARE: dict[DeviceKind, tuple[str, ...]] = {
 }
 _RIMS: dict[DeviceKind, tuple[str, ...]] = {"GPU": ("driver-rim", "vbios-rim"), "SWITCH": ("bios-rim",)}
 _RIM_STEPS = ("fetched", "schema-validated", "signature-verified", "measurements-available")
-_GOOD_CHAIN = {"x-nvidia-cert-status": "valid", "x-nvidia-cert-ocsp-status": "good"}
+_WARNING = "x-nvidia-attestation-warning"
+_CERT_STATUS, _OCSP_STATUS = "x-nvidia-cert-status", "x-nvidia-cert-ocsp-status"
+_GOOD_CHAIN = {_CERT_STATUS: "valid", _OCSP_STATUS: "good"}
+_TRUE_IF_STATED = ("x-nvidia-cert-ocsp-response-valid", "x-nvidia-cert-ocsp-nonce-matches")
 _MISMATCHES = ("x-nvidia-mismatch-measurement-records", "x-nvidia-mismatch-opaque-data-records")
 
 _CODES: dict[Check, tuple[int, ...]] = {
@@ -69,28 +72,59 @@ def _named(kind: DeviceKind, claim: str) -> str:
 def claim_failures(token: Token, kind: DeviceKind, version: str) -> Iterator[Failure]:
     claims = token.claims
     firmware = ", ".join(str(claims.get(name)) for name in _FIRMWARE[kind])
+    required = _required(kind, version)
+    wrong = [name for name, wanted in required.items() if not _holds(claims.get(name), wanted)]
+    wrong += [name for name in ("ueid", "hwmodel", *_FIRMWARE[kind]) if not isinstance(claims.get(name), str)]
+    if claims.get(_WARNING) is not None:
+        wrong.append(_WARNING)
+
+    causes = {
+        name: check.failure("a valid chain", f"{token.name} ({firmware}): {_shown(claims, [name])}")
+        for name in wrong
+        if required.get(name) is _GOOD_CHAIN and (check := _chain_fault(claims.get(name)))
+    }
+    yield from causes.values()
     unfetched = [rim for rim in _RIMS[kind] if claims.get(_named(kind, f"{rim}-fetched")) is False]
-    if unfetched and claims.get(_named(kind, "attestation-report-signature-verified")) is True:
-        # With nothing to compare with, the other claims are null or false, and mean no tampering.
+    if unfetched:
         yield checks.NRAS_RIM_MISSING.failure("a manifest", f"no {' or '.join(unfetched)} for {firmware}")
-        return
+        # With nothing to compare with, a false claim about the firmware means no tampering.
+        own = (_named(kind, "attestation-report-"), _named(kind, "arch-check"))
+        wrong = [name for name in wrong if name.startswith(own)]
+    # NRAS stopped at a cause that refuses the device already. What it did not reach is null.
+    stopped = bool(causes or unfetched)
+    if stopped:
+        wrong = [name for name in wrong if name not in causes and not _is_null(claims.get(name))]
+
     records = [claims[name] for name in _MISMATCHES if claims.get(name) not in (None, [])]
-    if claims.get("measres") != "success" or records:
+    matched = claims.get("measres") == "success" or (stopped and claims.get("measres") is None)
+    if not unfetched and (records or not matched):
         details = "".join(f"; {json.dumps(each)}" for each in records)
         observed = f"{token.name}: {claims.get('measres')} ({firmware}){details}"
         yield checks.NRAS_MEASUREMENTS.failure("success", observed)
-    wrong = [
-        name for name, wanted in _required(kind, version).items() if not _holds(claims.get(name), wanted)
-    ]
-    wrong += [name for name in ("ueid", "hwmodel", *_FIRMWARE[kind]) if not isinstance(claims.get(name), str)]
-    if claims.get("x-nvidia-attestation-warning") is not None:
-        wrong.append("x-nvidia-attestation-warning")
-    if claims.get("dbgstat") == "enabled":
+    if "dbgstat" in wrong and claims.get("dbgstat") == "enabled":
         wrong.remove("dbgstat")
         yield checks.GPU_DEVTOOLS.failure("dbgstat disabled", f"{token.name}: enabled")
     if wrong:
-        found = ", ".join(f"{name} = {json.dumps(claims.get(name))}" for name in wrong)
-        yield checks.NRAS_CLAIM.failure("the values of a sound device", f"{token.name}: {found}")
+        observed = f"{token.name}: {_shown(claims, wrong)}"
+        yield checks.NRAS_CLAIM.failure("the values of a sound device", observed)
+
+
+def _shown(claims: dict[str, Any], names: list[str]) -> str:
+    return ", ".join(f"{name} = {json.dumps(claims.get(name))}" for name in names)
+
+
+def _chain_fault(chain: object) -> Check | None:
+    """The checks that the error codes for the same faults lead to."""
+    if not isinstance(chain, dict):
+        return None
+    states = chain.get(_CERT_STATUS), chain.get(_OCSP_STATUS)
+    if "revoked" in states:
+        return checks.NRAS_REVOKED
+    return checks.NRAS_RECORDS if "unknown" in states or "expired" in states else None
+
+
+def _is_null(found: object) -> bool:
+    return found is None or (isinstance(found, dict) and all(value is None for value in found.values()))
 
 
 def _holds(found: Any, wanted: object) -> bool:
@@ -101,5 +135,5 @@ def _holds(found: Any, wanted: object) -> bool:
         isinstance(found, dict)
         and all(_holds(found.get(name), value) for name, value in wanted.items())
         and found.get("x-nvidia-cert-revocation-reason") is None
-        and found.get("x-nvidia-cert-ocsp-response-valid", True) is True  # older answers lack it
+        and all(found.get(name) is None or found[name] is True for name in _TRUE_IF_STATED)
     )

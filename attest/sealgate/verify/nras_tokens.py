@@ -18,10 +18,13 @@ from sealgate.evidence.types import MAX_GPUS
 from sealgate.verify import certificates
 from sealgate.verify import gpu_checks as checks
 
+MAX_KEYS = 4096  # NRAS publishes some hundreds
+MAX_RESPONSE_CHARS = 2 << 20
+
 _ALGORITHM = "ES384"
 
 _Compact = Annotated[str, Field(max_length=64 << 10, pattern=r"^[A-Za-z0-9_.=-]+$")]
-_DeviceTokens = Annotated[dict[str, _Compact], Field(max_length=MAX_GPUS)]
+_DeviceTokens = Annotated[dict[str, _Compact], Field(max_length=MAX_GPUS, fail_fast=True)]
 
 
 class _Response(RootModel[tuple[tuple[Literal["JWT"], _Compact], _DeviceTokens]]):
@@ -40,11 +43,12 @@ class SigningKey(BaseModel):
     crv: str = ""
     x: str = ""
     y: str = ""
-    x5c: Annotated[tuple[Base64, ...], Field(max_length=certificates.MAX_CHAIN_LENGTH)] = ()
+    x5c: Annotated[tuple[Base64, ...], Field(max_length=certificates.MAX_CHAIN_LENGTH, fail_fast=True)] = ()
 
 
 class _KeySet(BaseModel):
-    keys: list[SigningKey]
+    # An error takes far more memory than the three bytes that cause it.
+    keys: Annotated[list[SigningKey], Field(max_length=MAX_KEYS, fail_fast=True)]
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class Token:
 
 def parse_response(text: str) -> tuple[Token, dict[str, Token]]:
     """The overall token, and each device's token by its name."""
+    if len(text) > MAX_RESPONSE_CHARS:
+        raise checks.NRAS_MALFORMED.error(f"at most {MAX_RESPONSE_CHARS:,} characters", f"{len(text):,}")
     try:
         (_, overall), devices = _Response.model_validate_json(text).root
     except ValidationError as error:
