@@ -2,16 +2,19 @@
 
 import base64
 import json
+from contextlib import closing
 
 import pytest
-from cryptography.x509.ocsp import load_der_ocsp_request, load_der_ocsp_response
+from cryptography.x509.ocsp import OCSPRequestBuilder, load_der_ocsp_request, load_der_ocsp_response
 
 from sealgate.endorse import VendorConfig, service
 from sealgate.endorse import nras as client
+from sealgate.endorse.cache import Cache
+from sealgate.endorse.ocsp import OcspClient, request_for
 from sealgate.endorse.service_key import authorization
 from sealgate.evidence.types import Evidence
-from sealgate.simulate import SimulatedHardware, gpu, nras
-from sealgate.simulate.web import Response, json_response
+from sealgate.simulate import SimulatedHardware, gpu, nras, ocsp
+from sealgate.simulate.web import Response, json_response, serve
 from tests.support import needs
 from tests.support.attesting import NONCE, collect, endorser_of, failing, recorded_gpus, verify
 
@@ -102,8 +105,8 @@ def test_the_real_ids_of_manifests_and_certificates_are_asked_for(vendors, endor
     answers = {ids(load_der_ocsp_response(der)): der for der in recorded}
     vendors.rim = rim
     vendors.ocsp = lambda request: Response(200, answers[ids(load_der_ocsp_request(request.body))])
-    rims, ocsp = locally(endorser, recorded_gpus("evidence", "hopper-1gpu-550.90.07.json")[1])
-    assert (len(rims.manifests), sorted(ocsp.answers)) == (2, sorted(recorded))
+    rims, found = locally(endorser, recorded_gpus("evidence", "hopper-1gpu-550.90.07.json")[1])
+    assert (len(rims.manifests), sorted(found.answers)) == (2, sorted(recorded))
 
 
 @pytest.mark.parametrize(
@@ -129,6 +132,33 @@ def test_an_answer_on_another_certificate_is_not_kept(vendors, endorser, evidenc
     vendors.ocsp = lambda request: usual((first.append(request), first[0])[1])
     with failing("ocsp.bad-answer", "another certificate"):
         locally(endorser, evidence(gpus=1).gpu)
+
+
+@pytest.fixture
+def twins(simulation):
+    """A request, and one for the same serial number and issuer's key under another name."""
+    real = request_for(*gpu.mint_device(simulation, "hopper").chain[1:3])
+    ids = bytes(48), real.issuer_key_hash, real.serial_number, real.hash_algorithm
+    return real, OCSPRequestBuilder().add_certificate_by_hash(*ids).build()
+
+
+def answers_to(handler, *requests):
+    with serve(handler) as url:
+        config = VendorConfig(ocsp_url=url)
+        with closing(OcspClient(config, Cache(config))) as asker:
+            return [load_der_ocsp_response(asker.answer(request)) for request in requests]
+
+
+def test_a_made_up_issuer_does_not_take_a_genuine_ones_entry(vendors, twins):
+    real, made_up = twins
+    assert answers_to(vendors.ocsp, made_up, real)[1].issuer_name_hash == real.issuer_name_hash
+
+
+def test_an_answer_on_another_issuers_certificate_is_not_kept(simulation, twins):
+    real, made_up = twins
+    other = ocsp.mint_answer(made_up, ocsp.mint_responder(simulation.gpu_provisioner))
+    with failing("ocsp.bad-answer", "another certificate"):
+        answers_to(lambda request: Response(200, other), real)
 
 
 def test_a_report_cannot_choose_the_path(vendors, endorser, with_report):

@@ -1,6 +1,7 @@
 """The client of NVIDIA's OCSP service."""
 
 from datetime import UTC, datetime
+from hashlib import sha256
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -32,14 +33,16 @@ class OcspClient:
         self._service.close()
 
     def answer(self, request: ocsp.OCSPRequest) -> bytes:
-        name = f"serial {request.serial_number:x} of issuer {request.issuer_key_hash[:16].hex()}"
+        # The issuer's name counts too, or a made-up chain could take a genuine one's entry.
+        issuer = sha256(request.issuer_name_hash + request.issuer_key_hash).hexdigest()[:32]
+        name = f"serial {request.serial_number:x} of issuer {issuer}"
         return self._answers.get(name, lambda: self._fetch(request))
 
     def _fetch(self, request: ocsp.OCSPRequest) -> bytes:
         answer = self._service.ask("/", content=request.public_bytes(Encoding.DER), headers=self._headers)
         with self._service.reading(answer, "an OCSP answer"):
             _read(answer.body)
-            if ocsp.load_der_ocsp_response(answer.body).serial_number != request.serial_number:
+            if _subject(ocsp.load_der_ocsp_response(answer.body)) != _subject(request):
                 raise ValueError("about another certificate")
         return answer.body
 
@@ -47,6 +50,10 @@ class OcspClient:
 def request_for(certificate: x509.Certificate, issuer: x509.Certificate) -> ocsp.OCSPRequest:
     """Without a nonce, since the answer is for later use."""
     return ocsp.OCSPRequestBuilder().add_certificate(certificate, issuer, hashes.SHA384()).build()
+
+
+def _subject(message: ocsp.OCSPRequest | ocsp.OCSPResponse) -> tuple[int, bytes, bytes]:
+    return message.serial_number, message.issuer_name_hash, message.issuer_key_hash
 
 
 def _read(der: bytes) -> tuple[bytes, datetime]:
