@@ -92,3 +92,24 @@ def test_with_a_carried_in_folder_nothing_is_asked(tmp_path):
     with serve(seen.append) as url, failing("endorsements.offline"):
         ask(url, endorsements_dir=tmp_path)
     assert not seen
+
+
+def test_headers_that_trickle_in_meet_the_deadline(monkeypatch):
+    monkeypatch.setattr(service, "DEADLINE_SECONDS", 0.3)
+    given_up, finished = threading.Event(), threading.Event()
+
+    class Trickle(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.1 204 No Content\r\nSlow: ")
+            for _ in range(200):
+                if given_up.wait(0.05):
+                    return
+                self.wfile.write(b"a")
+            finished.set()
+
+    with HTTPServer(("127.0.0.1", 0), Trickle) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with failing("kds.unreachable", "Timeout"):
+            ask(f"http://127.0.0.1:{server.server_port}")
+        given_up.set()
+    assert not finished.is_set()

@@ -14,11 +14,13 @@ Whatever can be used twice goes through a shelf of `sealgate.endorse.cache`.
 import ssl
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -114,6 +116,7 @@ class Service:
         if self._config.endorsements_dir:
             raise checks.OFFLINE.error("only what can be carried in", f"a need to ask {url}")
         deadline = time.monotonic() + DEADLINE_SECONDS
+        attempt = partial(self._ask_once, url, json, content, headers, deadline)
         problem = "an earlier answer"
         for pause in (0.0, *_PAUSES):
             silence = self._silent_until - time.monotonic()
@@ -123,7 +126,7 @@ class Service:
             if pause:
                 time.sleep(pause)
             try:
-                answer = self._ask_once(url, json, content, headers, deadline)
+                answer = _by_deadline(attempt, deadline)
             except httpx2.TransportError as error:
                 problem = f"{type(error).__name__}: {error}"
                 continue
@@ -174,6 +177,25 @@ class Service:
             yield
         except PARSE_ERRORS as error:
             raise self._bad_answer.error(expected, f"something else ({error})") from None
+
+
+def _by_deadline(attempt: Callable[[], Answer], deadline: float) -> Answer:
+    """The client's timeouts are for each read, so headers that trickle in would never meet them.
+
+    An attempt that is left behind keeps its connection, and the client's pool limits those.
+    """
+    outcome: Future[Answer] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(attempt())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="ask a vendor", daemon=True).start()
+    if not wait([outcome], deadline - time.monotonic()).done:
+        raise httpx2.ReadTimeout("the answer came too slowly")
+    return outcome.result()
 
 
 def _retry_after(answer: Answer) -> float:
