@@ -88,11 +88,12 @@ def _verify(board: Board, given: NvidiaFiles, inspection: Inspection) -> GpuClai
 def _verify_answers(given: NvidiaFiles, inspection: Inspection) -> GpuClaims:
     roots, at = inspection.roots, inspection.findings.at
     nonce = inspection.nonce or nras.stated_nonce(next(iter(given.responses.values())))
-    claims, *others = (
+    found = [
         nras.verify_nras(_answer(given, kind), kind, roots=roots, at=at, nonce=nonce)
         for kind in sorted(given.responses)
-    )
-    return claims.model_copy(update={"switches": others[0].switches}) if others else claims
+    ]
+    simulated = any(claims.simulated for claims in found)
+    return found[0].model_copy(update={"switches": found[-1].switches, "simulated": simulated})
 
 
 def _described(board: Board) -> _Reports:
