@@ -8,6 +8,7 @@ from sealgate import __version__
 from sealgate_server.cli import (
     api_key,
     audit,
+    bench,
     broker,
     collecting,
     demo,
@@ -33,6 +34,7 @@ app.add_typer(engine.app, name="engine")
 app.add_typer(evidence.app, name="evidence")
 app.add_typer(policy.app, name="policy")
 app.add_typer(audit.app, name="audit")
+app.add_typer(bench.app, name="bench")
 
 
 def _print_version(wanted: bool) -> None:

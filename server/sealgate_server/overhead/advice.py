@@ -38,7 +38,7 @@ _COPY_WORKER = Advice(
 
 def advice(setup: Setup) -> list[Advice]:
     """Only for adaptations that are known not to be in force, and none for an engine on a CPU."""
-    if setup.gpus == () or (setup.engine_settings or {}).get("device") == "cpu":
+    if setup.is_on_cpu():
         return []
     wanted = [_GRAPHS, _OVERLAP, _MULTICAST, *([_COPY_WORKER] if setup.cc == "on" else [])]
     return [each for each in wanted if setup.adaptations.get(each.adaptation) is False]

@@ -1,5 +1,6 @@
 """The file that `bench run` writes. It holds timings and counts: no prompt, answer, key or address."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -38,6 +39,16 @@ class Load(Document):
         if self.input_tokens is None or self.output_tokens is None:
             return "own prompts"
         return f"{self.input_tokens:,} in, {self.output_tokens:,} out"
+
+    def has_lengths_near(self, other: "Load") -> bool:
+        """Other clients give mean lengths, which vary a little between repeats."""
+        pairs = zip(self.order()[:2], other.order()[:2], strict=True)
+        return all(math.isclose(own, theirs, rel_tol=0.05) for own, theirs in pairs)
+
+    def is_like(self, other: "Load") -> bool:
+        return (self.concurrency, self.rate) == (other.concurrency, other.rate) and self.has_lengths_near(
+            other
+        )
 
     def order(self) -> tuple[float, ...]:
         return self.input_tokens or 0, self.output_tokens or 0, self.rate or 0, self.concurrency or 1e10

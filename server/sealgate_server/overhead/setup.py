@@ -60,6 +60,19 @@ class Setup(Document):
     adaptations: dict[Text, bool] = Field(default_factory=dict)
     probes: ProbeTimings = ProbeTimings()
 
+    def is_on_cpu(self) -> bool:
+        return self.gpus == () or (self.engine_settings or {}).get("device") == "cpu"
+
+    def why_not_cc(self, state: CcState) -> str | None:
+        """Why a run here cannot stand for GPUs in that state, as words to follow "the run"."""
+        if self.cc == "simulated":
+            return "is from SIMULATED hardware"
+        if self.is_on_cpu():
+            return "is from an engine with no GPU"
+        if self.cc == "unknown":
+            return "does not tell its CC state"
+        return None if self.cc == state else f"has CC {self.cc}"
+
     def gpu_summary(self) -> str | None:
         if self.gpus is None:
             return None
