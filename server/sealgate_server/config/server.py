@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from sealgate.collect.hardware import GpuCollector
+from sealgate.collect.hardware import EVENT_LOG, METADATA_URL, TPM_DEVICE, TSM_DIR, GpuCollector
 from sealgate.collect.sdk import IMAGE_PYTHON
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
@@ -16,6 +16,7 @@ from sealgate.evidence.types import Tee
 from sealgate.protocol.identity import KeyText
 from sealgate_server.config.engine import EngineConfig
 from sealgate_server.config.gateway import GatewayConfig
+from sealgate_server.config.overhead import OverheadConfig
 from sealgate_server.config.simulation import SimulationConfig
 
 
@@ -52,7 +53,10 @@ class BrokerLink(Document):
 
 
 class HardwareConfig(Document):
-    tsm_dir: RelativePath = Path("/sys/kernel/config/tsm/report")
+    tsm_dir: RelativePath = TSM_DIR
+    event_log: RelativePath = EVENT_LOG
+    tpm_device: RelativePath = TPM_DEVICE
+    metadata_url: Annotated[str, Field(pattern=r"^https?://[^\s/@?#]+/?$", max_length=256)] = METADATA_URL
     gpu_collector: GpuCollector = "nvml"
     sdk_python: RelativePath = IMAGE_PYTHON
 
@@ -72,3 +76,4 @@ class ServerConfig(Document):
     engine: EngineConfig
     hardware: HardwareConfig = HardwareConfig()
     simulate: SimulatedMachine | None = None
+    overhead: OverheadConfig | None = None
