@@ -25,8 +25,7 @@ _log = logging.getLogger("sealgate.boot")
 
 def hardware_for(config: ServerConfig) -> Hardware:
     if config.simulate is None:
-        local = config.hardware
-        return LocalHardware(local.tsm_dir, gpu_collector=local.gpu_collector, sdk_python=local.sdk_python)
+        return LocalHardware(**dict(config.hardware))
     from sealgate.simulate import SimulatedHardware, Simulation
 
     machine = config.simulate

@@ -92,6 +92,9 @@ def test_the_nonce_shows_freshness(run, site):
     collect(run, site, "--nonce", "0xC0FFEE")
     assert ids(new(run, site, "--nonce", "c0ffef", "--json", code=3)) == ["binding.report-data"]
     new(run, site, "--nonce", "c0 ff ee")
+    verify = "evidence", "verify", "bundle.json", "--policy", site.policy, "--json", "--nonce"
+    assert ids(run(*verify, "c0ffef", code=3)) == ["binding.report-data"]
+    assert not any("freshness" in gap for gap in run(*verify, "c0ffee")["not_checked"])
 
 
 def test_without_the_vendors_the_broker_fetches_the_endorsements(run, site, tmp_path):

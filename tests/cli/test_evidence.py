@@ -112,9 +112,9 @@ def test_a_refused_bundle(save, simulated_policy, fault, later, code, check):
     assert (found, failure_ids(document), document["simulated"]) == (code, {check}, True)
 
 
-def test_a_bundle_takes_no_nonce_and_no_other_file(save):
+def test_a_bundle_takes_no_other_file(save):
     path = save("bundle.json", make_bundle().to_json())
-    assert verify(path, "--nonce", "00")[0] == verify(path, save("jwks.json", '{"keys": []}'))[0] == 2
+    assert verify(path, save("jwks.json", '{"keys": []}'))[0] == 2
 
 
 def test_a_policy_judges_loose_files(policy_with):

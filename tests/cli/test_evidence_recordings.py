@@ -56,7 +56,9 @@ def in_manifest_terms(cpu):
     }
 
 
-@pytest.mark.parametrize("name", [name for name, item in CPU.items() if item["kind"] in ("tdx", "snp")])
+@pytest.mark.parametrize(
+    "name", [name for name, item in CPU.items() if item["kind"].removeprefix("azure-") in ("tdx", "snp")]
+)
 def test_cpu_recording(name):
     item = CPU[name]
     code, document = verify(needs.vectors("cpu", name), "--at", item["verify_at"])
@@ -72,7 +74,18 @@ def test_cpu_recording(name):
     for key in compared:
         found = sorted(shown[key]) if key == "advisory_ids" else shown[key]
         assert found == item["values"][key], key
-    if item["kind"] == "snp":
+    if azure := shown["azure"]:
+        values, settings = item["values"], item["values"]["vm_configuration"]
+        assert (azure["tpm_nonce"], azure["user_data"]) == (
+            values["tpm_nonce"],
+            values["runtime_user_data"].lower(),
+        )
+        assert (azure["vm_id"], azure["secure_boot"]) == (settings["vmUniqueId"], settings["secure-boot"])
+        assert list(azure["pcrs"].values()) == json.loads(
+            needs.vectors("cpu", name, "pcrs_sha256.json").read_text()
+        )
+    assert bool(azure) == name.startswith("az-")
+    if item["kind"].endswith("snp"):
         assert any("CRL" in gap for gap in document["not_checked"]) != item["crl_included"]
 
 
@@ -82,13 +95,6 @@ def test_a_report_without_certificates_is_shown_and_not_accepted():
     shown, values = in_manifest_terms(document["unverified"]["cpu"]), dict(CPU["snp-19"]["values"])
     assert shown["reported_tcb"] == values.pop("tcb")["reported"]
     assert values.items() <= shown.items()
-
-
-@pytest.mark.parametrize("name", [name for name in CPU if name.startswith("az-")])
-def test_an_azure_folder_is_not_accepted_by_ignoring_files(name):
-    code, document = verify(needs.vectors("cpu", name), "--at", CPU[name]["verify_at"])
-    assert code == 2
-    assert "Azure" in document["message"]
 
 
 @pytest.mark.parametrize("name", [name.removeprefix("nras/") for name in GPU if name.startswith("nras/")])

@@ -1,3 +1,4 @@
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -7,6 +8,7 @@ from sealgate.evidence.roots import VENDOR_ROOTS
 from sealgate.evidence.snp import parse_report
 from sealgate.evidence.types import CpuEvidence, Evidence
 from sealgate.simulate import kds, snp
+from sealgate.simulate.pki import issue
 from sealgate.simulate.web import Response
 from tests.support import needs
 from tests.support.attesting import NONCE, REPORT_DATA, failing, verify
@@ -82,16 +84,44 @@ def test_a_masked_chip_id_is_not_sent_to_kds(simulation, vendors, endorser):
     assert not vendors.requests
 
 
-@pytest.mark.parametrize(("leaf", "fetched"), [("current", 0), ("stale", 1), ("junk", 1)])
+@pytest.mark.parametrize(
+    ("leaf", "fetched"),
+    [
+        ("current", 0),
+        *((name, 1) for name in ("stale", "junk", "another chip", "damaged", "expired", "former ASK")),
+    ],
+)
 def test_the_hosts_leaf_is_used_if_it_fits_and_its_root_never(simulation, vendors, endorser, leaf, fetched):
+    long_ago = datetime.now(UTC) - timedelta(days=3000)
+    former = copy(simulation)
+    former.ask = issue("SEV-Genoa", simulation.ark.key, simulation.ark, ca=True)
     leaves = {
         "current": snp.mint_vcek(simulation),
         "stale": snp.mint_vcek(simulation, tcb=snp.OUTDATED_TCB),
         "junk": b"junk",
+        "another chip": snp.mint_vcek(simulation, chip_id=b"x" * 64),
+        "damaged": snp.mint_vcek(simulation)[:-8] + bytes(8),
+        "expired": kds.mint_certificates(simulation, issued=long_ago).leaf,
+        "former ASK": snp.mint_vcek(former),
     }
     machine = machine_of(snp.mint_report(simulation, REPORT_DATA), {VCEK: leaves[leaf], ARK: b"the host's"})
     assert verify(machine, endorser.endorse(machine, NONCE), simulation.roots).cpu.signer == "vcek"
     assert [vendors.count(end) for end in (snp.CHIP_ID.hex(), "cert_chain", "crl")] == [fetched, 1, 1]
+
+
+def test_a_damaged_table_is_as_good_as_none(simulation, endorser):
+    report = snp.mint_report(simulation, REPORT_DATA)
+    machine = Evidence(cpu=CpuEvidence(tee="snp", report=report, certificate_table=b"\xff" * 30))
+    assert verify(machine, endorser.endorse(machine, NONCE), simulation.roots).cpu.signer == "vcek"
+
+
+def test_a_masked_chip_id_passes_with_its_own_vcek_only(simulation, endorser):
+    report = snp.mint_report(simulation, REPORT_DATA, mask_chip_id=True)
+    machine = machine_of(report, {VCEK: snp.mint_vcek(simulation)})
+    assert verify(machine, endorser.endorse(machine, NONCE), simulation.roots).cpu.hardware_id == bytes(64)
+    machine = machine_of(report, {VCEK: snp.mint_vcek(simulation, chip_id=b"x" * 64)})
+    with failing("snp.signature"):
+        verify(machine, endorser.endorse(machine, NONCE), simulation.roots)
 
 
 def test_only_a_firmware_update_asks_kds_again(simulation, vendors, endorser):

@@ -63,3 +63,9 @@ def test_the_text_of_a_dstack_event_is_proved():
 def test_a_damaged_log_replays_or_is_not_genuine(log):
     with suppress(NotGenuine):
         assert {len(value) for value in replay(log).values()} == {48}
+
+
+def test_a_log_of_empty_events_fails_at_the_first():
+    with refused_with("tdx.event-log-malformed") as caught:
+        replay(b"[" + b"{}," * 600_000 + b"{}]")
+    assert "1].imr` is missing" in str(caught.value)

@@ -82,6 +82,8 @@ def test_all_mismatches_are_gathered():
             for pin in ("mr_td", "rtmr0", "rtmr1", "rtmr2", "rtmr3", "mr_config_id")
         ],
         ("tdx", {"tdx": {"min_tcb_evaluation_data_number": 21}}, "tdx.evaluation-data-number"),
+        ("tdx", {"tdx": {"xfam": 0xE7}}, "cpu.measurement"),
+        ("tdx", {"tdx": {"td_attributes": 0x50000000}}, "cpu.measurement"),
         ("tdx", {"tdx": {"hardware_ids": ["11" * 16]}}, "cpu.hardware-id"),
         ("snp", {"snp": {"host_data": ONES_32}}, "cpu.measurement"),
         ("snp", {"snp": {"vmpl": 1}}, "snp.vmpl"),

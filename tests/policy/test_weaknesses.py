@@ -9,8 +9,19 @@ from sealgate.policy.template import assignment
 from sealgate.policy.weaknesses import weaknesses
 
 NOW = 1_800_000_000  # 2027-01-15
-TDX = {"mr_td": "11" * 48, "rtmr1": "22" * 48, "rtmr2": "33" * 48, "min_tcb_evaluation_data_number": 20}
-SNP = {"measurement": "11" * 48, "product": "Genoa", "min_tcb": {"snp": 27, "microcode": 84}}
+TDX = {
+    "mr_td": "11" * 48,
+    "rtmr0": "44" * 48,
+    "rtmr1": "22" * 48,
+    "rtmr2": "33" * 48,
+    "min_tcb_evaluation_data_number": 20,
+}
+SNP = {
+    "measurement": "11" * 48,
+    "measurement_covers_kernel": True,
+    "product": "Genoa",
+    "min_tcb": {"snp": 27, "microcode": 84},
+}
 STRONG = {
     "customer": "acme",
     "model": "ab" * 32,
@@ -64,3 +75,9 @@ def test_a_servers_own_words_stay_one_visible_value(key, value):
     line = assignment(key, value)
     assert line.isprintable()
     assert tomllib.loads(line) == {key: value}
+
+
+@pytest.mark.parametrize(("pcrs", "warned"), [({"4": "11" * 32}, False), ({"7": "11" * 32}, True)])
+def test_on_azure_the_kernel_is_in_a_pcr(pcrs, warned):
+    rule = {"workload": "trust-guest-root", "tdx": {"mr_td": "11" * 48}, "azure": {"pcrs": pcrs}}
+    assert (("firmware-only", 1) in found(STRONG | rule)) == warned

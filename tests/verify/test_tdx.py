@@ -5,14 +5,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from sealgate.errors import Refusal
 from sealgate.evidence.roots import VENDOR_ROOTS
-from sealgate.evidence.types import CpuEvidence
+from sealgate.evidence.types import CpuEvidence, Endorsements, Evidence, NrasAnswer, TdxCollateral
 from sealgate.policy.platform import appraise_baseline
 from sealgate.simulate import pcs, tdx
 from sealgate.simulate.pki import LIFETIME, current_time, issue, mint_crl
 from sealgate.verify.tdx import verify_tdx
+from tests.support import attesting
 from tests.support.attesting import REPORT_DATA
 from tests.support.minted import damaged, flipped, now, refused_with, simulation
 
@@ -120,10 +122,31 @@ def test_an_unlisted_quoting_enclave():
         verify(tdx.mint_quote(PCK, REPORT_DATA, qe_svn=0))
 
 
-def test_an_event_log_of_another_boot():
-    evidence = CpuEvidence(tee="tdx", report=QUOTE, event_log=b"[]")
-    with refused_with("tdx.event-log"):
-        verify_tdx(evidence, COLLATERAL, roots=SIM.roots, at=now())
+@pytest.mark.parametrize(
+    ("expected", "check"),
+    [(REPORT_DATA, "tdx.event-log"), (bytes(64), "binding.report-data")],
+    ids=["fresh", "replayed"],
+)
+def test_an_event_log_of_another_boot_is_replayed_only_for_a_fresh_quote(expected, check):
+    evidence = Evidence(cpu=CpuEvidence(tee="tdx", report=QUOTE, event_log=b"[]"))
+    with refused_with(check):
+        attesting.verify(evidence, Endorsements(tdx=COLLATERAL), SIM.roots, report_data=expected)
+
+
+def test_vendors_documents_are_bounded():
+    with pytest.raises(ValidationError, match="at most"):
+        TdxCollateral(**dict(COLLATERAL) | {"tcb_info": " " * (2 << 20)})
+    with pytest.raises(ValidationError, match="at most"):
+        NrasAnswer(response=" " * (5 << 20), jwks="")
+    with refused_with("tdx.collateral") as caught:
+        verify(QUOTE, pcs.mint_collateral(SIM, tcb_info_changes={"tcbLevels": [{}] * 200}))
+    assert "tcbLevels[2]" not in str(caught.value)
+
+
+def test_an_old_module_is_outdated_on_a_current_platform():
+    """https://github.com/Phala-Network/dcap-qvl/issues/124"""
+    old = bytes([tdx.TEE_TCB_SVN[0] - 1]) + tdx.TEE_TCB_SVN[1:]
+    assert verify(tdx.mint_quote(PCK, REPORT_DATA, tee_tcb_svn=old)).tcb_status == "OutOfDate"
 
 
 UNFIT = {

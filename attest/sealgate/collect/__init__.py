@@ -1,4 +1,4 @@
-"""Evidence from this machine: the CPU through configfs-tsm, GPUs and switches through NVML or the SDK."""
+"""Evidence from this machine: the CPU through configfs-tsm or Azure's vTPM, GPUs through NVML or the SDK."""
 
 from sealgate.collect.hardware import Hardware, LocalHardware
 

@@ -11,7 +11,8 @@ TSM_UNAVAILABLE = _check(
     "tsm.unavailable",
     "This machine offers no CPU attestation through configfs-tsm",
     "Run in a TDX or SEV-SNP guest with Linux 6.7 or later, and `modprobe tdx_guest` or `modprobe sev-guest` "
-    "(Ubuntu has them in linux-modules-extra). A container needs /sys/kernel/config/tsm mounted into it.",
+    "(Ubuntu has them in linux-modules-extra). A container needs /sys/kernel/config/tsm mounted into it, "
+    "or on Azure the device /dev/tpmrm0.",
 )
 TSM_PERMISSION = _check(
     "tsm.permission",
@@ -76,4 +77,25 @@ SDK_FAILED = _check(
     "NVIDIA's attestation SDK gave no usable evidence",
     "For switches, pass them to the VM and install the libnvidia-nscq of exactly the driver's version. "
     'For GPUs, try `gpu_collector = "nvml"`, which names the driver\'s error.',
+)
+VTPM_UNAVAILABLE = _check(
+    "vtpm.unavailable",
+    "This machine offers no CPU attestation through Azure's vTPM",
+    "On Azure, use a confidential VM size, run as root, and give a container /dev/tpmrm0. "
+    "Elsewhere, use a TDX or SEV-SNP guest that offers configfs-tsm.",
+)
+VTPM_FAILED = _check(
+    "vtpm.failed",
+    "Azure's vTPM gave no usable answer",
+    "Look up the response code with `tpm2_rc_decode`. The TPM's owner password must be empty.",
+)
+VTPM_STALE = _check(
+    "vtpm.stale",
+    "Azure's vTPM does not answer this request",
+    "Try again. If it lasts, make sure that no other process in this VM writes to the TPM.",
+)
+AZURE_METADATA = _check(
+    "azure.metadata",
+    "Azure's metadata service made no TDX quote",
+    "Let this VM or container reach the metadata service directly, without a proxy, and try again.",
 )

@@ -13,7 +13,6 @@ from sealgate.errors import Check, Refusal
 from sealgate.evidence import snp, tdx
 from sealgate.evidence.types import CpuEvidence, Tee
 
-_REPORT_DATA_BYTES = 64
 _MAX_BLOB_BYTES = 256 << 10
 _PROVIDERS: dict[str, Tee] = {"tdx_guest": "tdx", "sev_guest": "snp"}
 
@@ -44,13 +43,12 @@ _lock = threading.Lock()
 
 
 def cpu_evidence(tsm_dir: Path, report_data: bytes) -> CpuEvidence:
-    if len(report_data) != _REPORT_DATA_BYTES:
-        raise ValueError(f"report data has {_REPORT_DATA_BYTES} bytes, not {len(report_data)}")
     with _lock, _own_entry(tsm_dir) as entry:
         with _explained(_ON_MKDIR, f"a configfs-tsm provider in {tsm_dir}"):
             provider = _read(entry / "provider").decode(errors="replace").strip()
         if provider not in _PROVIDERS:
-            raise checks.TSM_PROVIDER.error(" or ".join(_PROVIDERS), provider)
+            # What was read is not shown: in a folder that is not configfs, it could be any file.
+            raise checks.TSM_PROVIDER.error(" or ".join(_PROVIDERS), "another provider")
         tee = _PROVIDERS[provider]
         with _explained(_ON_REPORT[tee], f"a report from {provider}"):
             (entry / "inblob").write_bytes(report_data)  # takes effect on closing
@@ -58,9 +56,9 @@ def cpu_evidence(tsm_dir: Path, report_data: bytes) -> CpuEvidence:
             table = _read(entry / "auxblob") if tee == "snp" and (entry / "auxblob").exists() else b""
             generation = _read(entry / "generation").decode(errors="replace").strip()
     if generation != "1":
-        raise checks.TSM_INTERFERENCE.error("generation 1, after our one write", f"generation {generation}")
-    if (signed := _signed_data(tee, report)) != report_data:
-        raise checks.TSM_INTERFERENCE.error(report_data, signed)
+        raise checks.TSM_INTERFERENCE.error("generation 1, after our one write", "another")
+    if _signed_data(tee, report) != report_data:
+        raise checks.TSM_INTERFERENCE.error(report_data, "other report data")
     return CpuEvidence(tee=tee, report=report, certificate_table=table or None)
 
 
@@ -104,5 +102,4 @@ def _signed_data(tee: Tee, report: bytes) -> bytes:
     try:
         return (tdx.parse_quote(report) if tee == "tdx" else snp.parse_report(report)).report_data
     except Refusal as refusal:
-        failure = refusal.failures[0]
-        raise checks.TSM_FAILED.error(failure.expected, failure.observed) from None
+        raise checks.TSM_FAILED.error(refusal.failures[0].expected, f"{len(report)} other bytes") from None

@@ -1,6 +1,7 @@
 """Gathers everything that the verifier needs from the vendors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 from cryptography import x509
@@ -13,6 +14,7 @@ from sealgate.endorse.nras import NrasClient
 from sealgate.endorse.pcs import PcsClient
 from sealgate.endorse.rim import RimClient
 from sealgate.endorse.service import PARSE_ERRORS
+from sealgate.errors import NotGenuine
 from sealgate.evidence import gpu, snp, switch, tdx
 from sealgate.evidence.checks import GPU_MALFORMED
 from sealgate.evidence.types import (
@@ -60,8 +62,9 @@ class Endorser:
         if cpu.tee == "tdx":
             quote = tdx.parse_quote(cpu.report)
             return Endorsements(tdx=self._pcs.collateral(quote.fmspc, quote.pck_ca))
-        report = snp.parse_report(cpu.report)
-        from_host = snp.parse_certificate_table(cpu.certificate_table or b"").get(report.signer)
+        report, from_host = snp.parse_report(cpu.report), None
+        with suppress(NotGenuine):  # a damaged table is as good as none
+            from_host = snp.parse_certificate_table(cpu.certificate_table or b"").get(report.signer)
         return Endorsements(snp=self._kds.certificates(report, from_host))
 
     def for_local_verification(

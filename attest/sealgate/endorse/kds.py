@@ -1,14 +1,12 @@
 """The client of AMD's Key Distribution Service."""
 
-import warnings
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import get_args
 from urllib.parse import urlencode
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
@@ -18,6 +16,7 @@ from sealgate.endorse.cache import Cache
 from sealgate.endorse.config import VendorConfig
 from sealgate.endorse.crl import read_chain, read_crl
 from sealgate.endorse.service import Service
+from sealgate.evidence import amd
 from sealgate.evidence.snp import SnpProduct, SnpReport, tcb_levels
 from sealgate.evidence.types import SnpCertificates
 
@@ -26,20 +25,27 @@ _DAY = 86400
 _PRODUCTS: tuple[SnpProduct, ...] = get_args(SnpProduct)
 _PRODUCTS_OF_VERSION_2: tuple[SnpProduct, ...] = ("Milan", "Genoa")
 
-# For each component: KDS's query parameter, and the extension that states it in a certificate.
-_LEVELS = {
-    "fmc": ("fmcSPL", "1.3.6.1.4.1.3704.1.3.9"),
-    "bootloader": ("blSPL", "1.3.6.1.4.1.3704.1.3.1"),
-    "tee": ("teeSPL", "1.3.6.1.4.1.3704.1.3.2"),
-    "snp": ("snpSPL", "1.3.6.1.4.1.3704.1.3.3"),
-    "microcode": ("ucodeSPL", "1.3.6.1.4.1.3704.1.3.8"),
+_LEVEL_PARAMETERS = {
+    "fmc": "fmcSPL",
+    "bootloader": "blSPL",
+    "tee": "teeSPL",
+    "snp": "snpSPL",
+    "microcode": "ucodeSPL",
 }
+_DAMAGED = (
+    InvalidSignature,
+    KeyError,
+    TypeError,
+    UnsupportedAlgorithm,
+    ValueError,
+    x509.DuplicateExtension,
+    x509.InvalidVersion,
+    x509.UnsupportedGeneralNameType,
+)
 
 
 class KdsClient:
     def __init__(self, config: VendorConfig, cache: Cache) -> None:
-        # Every VCEK and VLEK has serial number 0. The filter stays, as `catch_warnings` is not thread-safe.
-        warnings.filterwarnings("ignore", message="Parsed a serial number", module=__name__)
         self._service = Service(
             config,
             config.kds_url,
@@ -57,7 +63,14 @@ class KdsClient:
 
     def certificates(self, report: SnpReport, from_host: bytes | None) -> SnpCertificates:
         """The host may supply the leaf, but never the chain or the list that could revoke it."""
-        leaf, product = _usable_leaf(from_host, report) or self._vcek(report)
+        if from_host and (product := _product_if_it_fits(from_host, report)):
+            offered = self._with_authorities(report, from_host, product)
+            # Where KDS has no other to offer, the verifier says best what is wrong with this one.
+            if not _kds_can_certify(report) or _is_sound(offered, report):
+                return offered
+        return self._with_authorities(report, *self._vcek(report))
+
+    def _with_authorities(self, report: SnpReport, leaf: bytes, product: SnpProduct) -> SnpCertificates:
         name, folder = f"{product}-{report.signer}", f"/{report.signer}/v1/{product}"
         return SnpCertificates(
             leaf=leaf,
@@ -74,7 +87,7 @@ class KdsClient:
         return answer.body
 
     def _vcek(self, report: SnpReport) -> tuple[bytes, SnpProduct]:
-        if report.signer != "vcek" or not any(report.chip_id):
+        if not _kds_can_certify(report):
             cause = "a report signed by a VLEK" if report.signer == "vlek" else "a masked chip id"
             raise checks.KDS_NO_CERTIFICATE.error(
                 f"a {report.signer.upper()} for the reported firmware levels", f"none, and {cause}"
@@ -90,7 +103,7 @@ class KdsClient:
         for product in (report.product,) if report.product else _PRODUCTS_OF_VERSION_2:
             hardware_id = report.chip_id[:8] if product == "Turin" else report.chip_id
             levels = tcb_levels(report.reported_tcb, product)
-            query = urlencode({_LEVELS[component][0]: level for component, level in levels.items()})
+            query = urlencode({_LEVEL_PARAMETERS[component]: level for component, level in levels.items()})
             answer = self._service.ask(f"/vcek/v1/{product}/{hardware_id.hex()}?{query}")
             if answer.status not in (400, 404):
                 break
@@ -100,18 +113,18 @@ class KdsClient:
 
 
 def _read_vcek(der: bytes) -> tuple[tuple[bytes, SnpProduct], datetime]:
-    certificate = x509.load_der_x509_certificate(der)
+    certificate = amd.load_der(der)
     return (der, _product_of(certificate)), certificate.not_valid_after_utc
 
 
 def _has_signed(vcek: bytes, report: SnpReport) -> bool:
-    """Decides only what is worth keeping. The verdict is the verifier's."""
+    """Decides only which certificate is worth using or keeping. The verdict is the verifier's."""
     try:
-        key = x509.load_der_x509_certificate(vcek).public_key()
+        key = amd.load_der(vcek).public_key()
         if not isinstance(key, ec.EllipticCurvePublicKey):
             return False
         key.verify(encode_dss_signature(*report.signature), report.signed, ec.ECDSA(hashes.SHA384()))
-    except (InvalidSignature, UnsupportedAlgorithm, ValueError):
+    except _DAMAGED:
         return False
     return True
 
@@ -125,26 +138,28 @@ def _product_of(certificate: x509.Certificate) -> SnpProduct:
     raise ValueError("its issuer is not that of a known product")
 
 
-def _usable_leaf(leaf: bytes | None, report: SnpReport) -> tuple[bytes, SnpProduct] | None:
-    """The host's certificate, unless it is damaged or left over from before a firmware update."""
-    if not leaf:
-        return None
+def _kds_can_certify(report: SnpReport) -> bool:
+    return report.signer == "vcek" and any(report.chip_id)
+
+
+def _product_if_it_fits(leaf: bytes, report: SnpReport) -> SnpProduct | None:
+    """None if the host's certificate is unreadable, or left over from before a firmware update."""
     try:
-        certificate = x509.load_der_x509_certificate(leaf)
+        certificate = amd.load_der(leaf)
         product = _product_of(certificate)
-        stated = {
-            extension.oid.dotted_string: extension.value.value
-            for extension in certificate.extensions
-            if isinstance(extension.value, x509.UnrecognizedExtension)
-        }
-    except (
-        ValueError,
-        TypeError,
-        x509.InvalidVersion,
-        x509.DuplicateExtension,
-        x509.UnsupportedGeneralNameType,
-    ):
+        levels = tcb_levels(report.reported_tcb, product)
+        fits = report.product in (None, product) and amd.certified_levels(certificate, levels) == levels
+    except _DAMAGED:
         return None
-    levels = tcb_levels(report.reported_tcb, product)
-    current = all(stated.get(_LEVELS[name][1]) == asn1.encode_der(level) for name, level in levels.items())
-    return (leaf, product) if current else None
+    return product if fits else None
+
+
+def _is_sound(offered: SnpCertificates, report: SnpReport) -> bool:
+    """Whether the host's VCEK is this chip's, valid now, and under the ASK that KDS publishes today."""
+    try:
+        leaf = amd.load_der(offered.leaf)
+        leaf.verify_directly_issued_by(x509.load_pem_x509_certificates(offered.chain.encode())[0])
+        current = leaf.not_valid_before_utc <= datetime.now(UTC) <= leaf.not_valid_after_utc
+    except _DAMAGED:
+        return False
+    return current and _has_signed(offered.leaf, report)

@@ -26,6 +26,12 @@ SNP_TABLE_MALFORMED = Check(
     "The host's SEV-SNP certificate table cannot be read",
     "Ask the host's operator to repair the table or to leave it empty.",
 )
+AZURE_MALFORMED = Check(
+    "azure.malformed",
+    Kind.NOT_GENUINE,
+    "Azure's HCL report or vTPM quote cannot be read",
+    "Collect both again, and quote the SHA-256 PCRs. A newer paravisor may need a newer Sealgate.",
+)
 GPU_MALFORMED = Check(
     "gpu.malformed",
     Kind.NOT_GENUINE,

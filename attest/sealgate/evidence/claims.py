@@ -23,6 +23,15 @@ TcbStatus = Literal[
 ]
 
 
+class AzureClaims(Document):
+    vm_id: str | None = None
+    secure_boot: bool | None = None
+    console_enabled: bool | None = None
+    user_data: Hex  # what the guest had the CPU sign
+    tpm_nonce: Hex | None = None  # None without a vTPM quote
+    pcrs: dict[int, Hex]
+
+
 class TdxClaims(Document):
     tee: Literal["tdx"] = "tdx"
     simulated: bool
@@ -46,9 +55,11 @@ class TdxClaims(Document):
     tcb_status: TcbStatus | None = None  # None where Intel lists no level this low
     tcb_shortfall: tuple[str, ...] = ()  # then, the components that are too old
     advisory_ids: tuple[str, ...] = ()
+    outdated_since: int | None = None  # when Intel began to call this firmware outdated
     tcb_evaluation_data_number: int | None = None
     qe_evaluation_data_number: int | None = None
     replayed_rtmrs: tuple[int, ...] = ()  # those that an event log accounted for
+    azure: AzureClaims | None = None
 
 
 class SnpClaims(Document):
@@ -71,6 +82,7 @@ class SnpClaims(Document):
     current_tcb: dict[str, int]
     committed_tcb: dict[str, int]
     launch_tcb: dict[str, int]
+    azure: AzureClaims | None = None
 
 
 CpuClaims = TdxClaims | SnpClaims

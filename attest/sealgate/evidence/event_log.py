@@ -18,6 +18,7 @@ _END_OF_LOG = 0xFFFFFFFF
 _SPEC_ID = b"Spec ID Event03\0"
 _SPEC_ID_OFFSET = 32
 _DSTACK_RUNTIME_EVENT = 0x08000001
+_MAX_DSTACK_EVENTS = 10_000
 
 
 class _DstackEvent(BaseModel):
@@ -29,7 +30,7 @@ class _DstackEvent(BaseModel):
 
 
 class _DstackLog(RootModel[list[_DstackEvent]]):
-    pass
+    root: Annotated[list[_DstackEvent], Field(fail_fast=True, max_length=_MAX_DSTACK_EVENTS)]
 
 
 def is_ccel(data: bytes) -> bool:
@@ -42,7 +43,7 @@ def replay(log: bytes) -> dict[int, bytes]:
     A CCEL ends at boot and the guest extends RTMR3 later, so that is left out unless the CCEL has events
     for it. dstack's log accounts for all four.
     """
-    events, accounted_for = (_ccel_events(log), 3) if is_ccel(log) else (_dstack_events(log), 4)
+    events, accounted_for = (_read_ccel(log)[0], 3) if is_ccel(log) else (list(_dstack_events(log)), 4)
     registers = dict.fromkeys(range(accounted_for), bytes(_DIGEST_SIZE))
     for index, digest in events:
         if len(digest) != _DIGEST_SIZE:
@@ -51,14 +52,21 @@ def replay(log: bytes) -> dict[int, bytes]:
     return registers
 
 
-def _ccel_events(data: bytes) -> Iterator[tuple[int, bytes]]:
+def without_padding(ccel: bytes) -> bytes:
+    """Firmware reserves up to a megabyte for the table, and fills little of it."""
+    return ccel[: _read_ccel(ccel)[1]]
+
+
+def _read_ccel(data: bytes) -> tuple[list[tuple[int, bytes]], int]:
+    """The events that extend a register, and where the log ends."""
     log = Reader(data, checks.EVENT_LOG_MALFORMED)
     log.take(_SPEC_ID_OFFSET - 4, "the header")
     digest_sizes = _digest_sizes(log.take(log.number(4, "the header's size"), "the Spec ID event"))
+    events: list[tuple[int, bytes]] = []
     while log.remaining >= 8:
         index, kind = log.number(4, "an index"), log.number(4, "an event type")
         if index == _END_OF_LOG or index == kind == 0:
-            return
+            return events, log.offset - 8
         digests = {}
         for _ in range(log.number(4, "a digest count")):
             if (algorithm := log.number(2, "a digest algorithm")) not in digest_sizes:
@@ -69,7 +77,8 @@ def _ccel_events(data: bytes) -> Iterator[tuple[int, bytes]]:
             continue
         if not 1 <= index <= 4:
             raise checks.EVENT_LOG_MALFORMED.error("index 1 to 4, for RTMR0 to RTMR3", index)
-        yield index - 1, digests.get(_SHA384, b"")
+        events.append((index - 1, digests.get(_SHA384, b"")))
+    return events, log.offset
 
 
 def _digest_sizes(spec_id_event: bytes) -> dict[int, int]:

@@ -1,14 +1,17 @@
 """Bounds-checked reading of binary structures."""
 
+from typing import Literal
+
 from sealgate.errors import Check
 
 
 class Reader:
     """Reads fields in order. Running past the end fails the given check."""
 
-    def __init__(self, data: bytes, malformed: Check) -> None:
+    def __init__(self, data: bytes, malformed: Check, order: Literal["little", "big"] = "little") -> None:
         self._data = data
         self._malformed = malformed
+        self._order = order
         self.offset = 0
 
     @property
@@ -22,5 +25,8 @@ class Reader:
         return self._data[self.offset - size : self.offset]
 
     def number(self, size: int, field: str) -> int:
-        """An unsigned little-endian integer."""
-        return int.from_bytes(self.take(size, field), "little")
+        return int.from_bytes(self.take(size, field), self._order)
+
+    def sized(self, length_size: int, field: str) -> bytes:
+        """A field behind its length."""
+        return self.take(self.number(length_size, f"the length of {field}"), field)

@@ -1,5 +1,7 @@
 """AMD SEV-SNP attestation reports, and the certificate table that a host may add."""
 
+import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 from uuid import UUID
@@ -28,8 +30,9 @@ _PRODUCTS: tuple[tuple[int, range, SnpProduct], ...] = (
 _TCB_BYTES = {"bootloader": 0, "tee": 1, "snp": 6, "microcode": 7}
 _TURIN_TCB_BYTES = {"fmc": 0, "bootloader": 1, "tee": 2, "snp": 3, "microcode": 7}
 
+VCEK_GUID = UUID("63da758d-e664-4564-adc5-f4b93be8accd")
 _ROLES: dict[UUID, CertificateRole] = {
-    UUID("63da758d-e664-4564-adc5-f4b93be8accd"): "vcek",
+    VCEK_GUID: "vcek",
     UUID("a8074bc2-a25a-483e-aae6-39c045a0b8a1"): "vlek",
     UUID("4ab7b379-bbac-4fe4-a02f-05aef327c782"): "ask",
     UUID("c0b406a4-a803-4952-9743-3fb6014cd0ae"): "ark",
@@ -111,6 +114,20 @@ def tcb_levels(raw: bytes, product: SnpProduct | None) -> dict[str, int]:
     """The firmware level of each component. A report that names no product is older than Turin."""
     layout = _TURIN_TCB_BYTES if product == "Turin" else _TCB_BYTES
     return {component: raw[index] for component, index in layout.items()}
+
+
+def is_certificate_table(data: bytes) -> bool:
+    return any(data.startswith(guid.bytes) for guid in _ROLES)
+
+
+def certificate_table(entries: Mapping[UUID, bytes]) -> bytes:
+    """What a host that supplies certificates puts in `auxblob`."""
+    index = b""
+    offset = 24 * (len(entries) + 1)
+    for guid, certificate in entries.items():
+        index += guid.bytes + struct.pack("<II", offset, len(certificate))
+        offset += len(certificate)
+    return index + bytes(24) + b"".join(entries.values())
 
 
 def parse_certificate_table(data: bytes) -> dict[CertificateRole, bytes]:

@@ -11,6 +11,8 @@ PckCa = Literal["platform", "processor"]
 
 _TEE_TYPE = (0x81).to_bytes(4, "little")
 _VERSIONS = ((4).to_bytes(2, "little"), (5).to_bytes(2, "little"))
+_BODY_SIZES = {2: 584, 3: 648, 4: 885}
+_QE_SVN_AFTER_BODY = 4 + 64 + 64 + 6 + 258  # length, signature, key, header; then into the QE report
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class TdxQuote:
     ppid: bytes
     cpu_svn: bytes
     pce_svn: int
+    qe_svn: int
+    current_tee_tcb_svn: bytes  # differs from the other after a module update; a 1.0 body has only that
 
 
 def is_quote(data: bytes) -> bool:
@@ -72,4 +76,13 @@ def parse_quote(data: bytes) -> TdxQuote:
         ppid=pck.ppid,
         cpu_svn=pck.cpu_svn,
         pce_svn=pck.pce_svn,
+        qe_svn=_qe_svn(data, quote.header.version),
+        current_tee_tcb_svn=getattr(body, "tee_tcb_svn2", body.tee_tcb_svn),
     )
+
+
+def _qe_svn(data: bytes, version: int) -> int:
+    """dcap-qvl does not show it. The body's length follows from its type, as the size field is not read."""
+    body = 584 if version == 4 else 6 + _BODY_SIZES.get(int.from_bytes(data[48:50], "little"), 0)
+    at = 48 + body + _QE_SVN_AFTER_BODY
+    return int.from_bytes(data[at : at + 2], "little")

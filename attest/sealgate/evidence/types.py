@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from sealgate.documents.model import Base64, Document, Hex
+from sealgate.documents.model import Base64, Document, Hex, Hex32
 
 Tee = Literal["tdx", "snp"]
 GpuArch = Literal["hopper", "blackwell"]
@@ -15,14 +15,31 @@ MAX_GPUS, MAX_SWITCHES = 16, 8
 MAX_RIMS, MAX_RIM_BYTES = 16, 256 << 10
 MAX_OCSP_ANSWERS, MAX_OCSP_BYTES = 96, 16 << 10
 OCSP_SECONDS = 24 * 3600
+MAX_EVENT_LOG_BYTES = 2 << 20
+MAX_RUNTIME_CLAIMS_BYTES, PCR_COUNT = 16 << 10, 24
+MAX_VENDOR_BYTES = 1 << 20
 _Blob = Annotated[Base64, Field(max_length=256 << 10)]
+_VendorText = Annotated[str, Field(max_length=MAX_VENDOR_BYTES)]
+_VendorHex = Annotated[Hex, Field(max_length=MAX_VENDOR_BYTES)]
+
+
+class VtpmQuote(Document):
+    message: _Blob  # TPMS_ATTEST
+    signature: _Blob
+    pcrs: Annotated[tuple[Hex32, ...], Field(fail_fast=True, max_length=PCR_COUNT)]  # those that it selects
+
+
+class AzureEvidence(Document):
+    runtime_claims: Annotated[Base64, Field(max_length=MAX_RUNTIME_CLAIMS_BYTES)]  # from the HCL report
+    quote: VtpmQuote | None = None  # only loose files can do without
 
 
 class CpuEvidence(Document):
     tee: Tee
     report: _Blob  # a TDX quote or an SNP report
     certificate_table: _Blob | None = None  # SNP: the host's `auxblob`
-    event_log: Annotated[Base64, Field(max_length=2 << 20)] | None = None  # TDX: the CCEL
+    event_log: Annotated[Base64, Field(max_length=MAX_EVENT_LOG_BYTES)] | None = None  # TDX: the CCEL
+    azure: AzureEvidence | None = None
 
 
 class GpuState(Document):
@@ -62,15 +79,15 @@ class Evidence(Document):
 class TdxCollateral(Document):
     """Intel's signed documents, under dcap-qvl's names. The two JSON texts are kept byte for byte."""
 
-    pck_crl_issuer_chain: str
-    root_ca_crl: Hex
-    pck_crl: Hex
-    tcb_info_issuer_chain: str
-    tcb_info: str
-    tcb_info_signature: Hex
-    qe_identity_issuer_chain: str
-    qe_identity: str
-    qe_identity_signature: Hex
+    pck_crl_issuer_chain: _VendorText
+    root_ca_crl: _VendorHex
+    pck_crl: _VendorHex
+    tcb_info_issuer_chain: _VendorText
+    tcb_info: _VendorText
+    tcb_info_signature: _VendorHex
+    qe_identity_issuer_chain: _VendorText
+    qe_identity: _VendorText
+    qe_identity_signature: _VendorHex
 
 
 class SnpCertificates(Document):
@@ -80,8 +97,9 @@ class SnpCertificates(Document):
 
 
 class NrasAnswer(Document):
-    response: str  # the body as NRAS sent it
-    jwks: str  # a JWKS document; only the keys that signed are kept, as NRAS drops them within days
+    response: Annotated[str, Field(max_length=4 * MAX_VENDOR_BYTES)]  # the body as NRAS sent it
+    # A JWKS document. Only the keys that signed are kept, as NRAS drops them within days.
+    jwks: Annotated[str, Field(max_length=8 * MAX_VENDOR_BYTES)]
 
 
 class Rims(Document):

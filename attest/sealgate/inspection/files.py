@@ -14,8 +14,17 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from sealgate.documents.files import MAX_TEXT_BYTES, decode_text, read_bytes
 from sealgate.documents.parsing import parse_json
 from sealgate.errors import InputError, Refusal, printable
-from sealgate.evidence import event_log, snp, tdx
-from sealgate.evidence.types import CpuEvidence, SnpCertificates, TdxCollateral, Tee
+from sealgate.evidence import amd, azure, event_log, snp, tdx
+from sealgate.evidence.types import (
+    PCR_COUNT,
+    AzureEvidence,
+    CpuEvidence,
+    SnpCertificates,
+    TdxCollateral,
+    Tee,
+    VtpmQuote,
+)
+from sealgate.inspection import encodings
 from sealgate.inspection.nvidia_files import ONE_MACHINE, NvidiaFiles
 from sealgate.protocol.bundle import Bundle, read_bundle
 from sealgate.verify import certificates, checks
@@ -26,8 +35,19 @@ MAX_FILES = 128
 _BUNDLE, _OTHER_CERTIFICATE = "Sealgate bundle", "certificate"
 _QUOTE, _COLLATERAL, _EVENT_LOG = "TDX quote", "TDX collateral", "event log"
 _REPORT, _LEAF, _ASK, _ARK, _CRL = "SEV-SNP report", "VCEK or VLEK", "ASK or ASVK", "ARK", "revocation list"
+_HCL, _TPM_QUOTE, _TPM_SIGNATURE, _PCRS = (
+    "paravisor's HCL report",
+    "vTPM quote",
+    "vTPM signature",
+    "list of PCRs",
+)
 
-_BELONGS_TO = {_COLLATERAL: _QUOTE, _EVENT_LOG: _QUOTE, **dict.fromkeys((_LEAF, _ASK, _ARK, _CRL), _REPORT)}
+_BELONGS_TO = {
+    **dict.fromkeys((_COLLATERAL, _EVENT_LOG), _QUOTE),
+    **dict.fromkeys((_LEAF, _ASK, _ARK, _CRL), _REPORT),
+    **dict.fromkeys((_TPM_QUOTE, _TPM_SIGNATURE, _PCRS), _HCL),
+}
+_RSA_SIGNATURE_BYTES = 256
 _PEM_BLOCK = re.compile(r"-----BEGIN [A-Z0-9 ]+-----([A-Za-z0-9+/=\s]+)-----END [A-Z0-9 ]+-----")
 
 
@@ -64,6 +84,11 @@ def read_files(paths: list[Path]) -> Bundle | LooseEvidence:
     for role, owner in _BELONGS_TO.items():
         if role in parts and owner not in parts:
             raise InputError(f"{sources[role]} ({role}) belongs with a {owner}, and none was given")
+    if _HCL in parts and not parts.keys() & {_QUOTE, _REPORT}:
+        raise InputError(
+            f"{sources[_HCL]} holds a TD report, which only its own machine can verify",
+            next_step="Add the TDX quote that Azure's metadata service made of it.",
+        )
     return LooseEvidence(
         cpu=_cpu_evidence(parts),
         tdx=parts.get(_COLLATERAL),
@@ -98,14 +123,31 @@ def _cpu_evidence(parts: dict[str, Any]) -> CpuEvidence | None:
     if (report := parts.get(_QUOTE) or parts.get(_REPORT)) is None:
         return None
     # The size limits of a request do not apply: a padded CCEL, read from a file, can be larger.
-    return CpuEvidence.model_construct(tee=tee, report=report, event_log=parts.get(_EVENT_LOG))
+    return CpuEvidence.model_construct(
+        tee=tee, report=report, event_log=parts.get(_EVENT_LOG), azure=_azure_evidence(parts)
+    )
+
+
+def _azure_evidence(parts: dict[str, Any]) -> AzureEvidence | None:
+    if _HCL not in parts:
+        return None
+    missing = [role for role in (_TPM_QUOTE, _TPM_SIGNATURE, _PCRS) if role not in parts]
+    if len(missing) == 3:
+        return AzureEvidence(runtime_claims=parts[_HCL])
+    if missing:
+        raise InputError(f"a vTPM quote is three files, and there is no {' and no '.join(missing)}")
+    message, pcrs = parts[_TPM_QUOTE], parts[_PCRS]
+    if len(pcrs) == PCR_COUNT:  # people save them all, whichever were quoted
+        pcrs = [pcrs[index] for index in azure.parse_tpm_quote(message).selected_pcrs]
+    quote = VtpmQuote.model_construct(message=message, signature=parts[_TPM_SIGNATURE], pcrs=tuple(pcrs))
+    return AzureEvidence(runtime_claims=parts[_HCL], quote=quote)
 
 
 def _snp_certificates(parts: dict[str, Any]) -> SnpCertificates | None:
     """Without the whole chain there is no endorsement, which the verifier reports."""
     if not {_LEAF, _ASK, _ARK} <= parts.keys():
         return None
-    chain = b"".join(certificates.load_der(parts[role]).public_bytes(Encoding.PEM) for role in (_ASK, _ARK))
+    chain = b"".join(amd.load_der(parts[role]).public_bytes(Encoding.PEM) for role in (_ASK, _ARK))
     return SnpCertificates(leaf=parts[_LEAF], chain=chain.decode(), crl=parts.get(_CRL))
 
 
@@ -113,20 +155,48 @@ def _recognise(data: bytes, source: str, nvidia: NvidiaFiles) -> Iterator[tuple[
     """NVIDIA's files go into `nvidia`, and the others are yielded with their roles."""
     if not data:
         raise InputError(f"{source} is empty")
-    if data.startswith(b"HCLA"):
-        raise InputError(f"{source} is an Azure HCL report, which this version of Sealgate cannot verify")
-    if tdx.is_quote(data):
-        yield _QUOTE, data
-    elif event_log.is_ccel(data):
-        yield _EVENT_LOG, data
-    elif snp.is_report(data):
-        yield _REPORT, data
+    if found := _recognise_binary(data, source):
+        yield from found
     elif nvidia.take_binary(data):
         return
-    elif data.startswith(b"\x30\x82"):
-        yield _der_role(data, source), data
+    elif data.startswith(encodings.DER_START):
+        yield _der_part(data, source)
+    elif not encodings.is_text(data) and (signature := _tpm_signature(data)):
+        yield _TPM_SIGNATURE, signature
     else:
         yield from _recognise_text(data, source, nvidia)
+
+
+def _recognise_binary(data: bytes, source: str) -> list[tuple[str, object]]:
+    """The CPUs' formats that can be told by their first bytes."""
+    if tdx.is_quote(data):
+        return [(_QUOTE, data)]
+    if event_log.is_ccel(data):
+        return [(_EVENT_LOG, data)]
+    if data.startswith(azure.HCL_MAGIC):
+        hcl = azure.parse_hcl_report(data)
+        return [(_HCL, hcl.runtime_claims), *([(_REPORT, hcl.hardware_report)] if hcl.tee == "snp" else [])]
+    if data.startswith(azure.TPM_QUOTE_MAGIC):
+        return [(_TPM_QUOTE, encodings.unpadded(data, len(data) - len(azure.split_tpm_quote(data)[1])))]
+    if snp.is_certificate_table(data):
+        return [_der_part(der, source) for der in snp.parse_certificate_table(data).values()]
+    if snp.is_report(data):
+        # An extended report is followed by the host's table.
+        if snp.is_certificate_table(table := data[snp.REPORT_SIZE :]):
+            return [(_REPORT, data[: snp.REPORT_SIZE]), *_recognise_binary(table, source)]
+        return [(_REPORT, encodings.unpadded(data, snp.REPORT_SIZE))]
+    return []
+
+
+def _tpm_signature(data: bytes) -> bytes | None:
+    """Bare, it can be told only by its length. tpm2_quote writes a header before it."""
+    signature = encodings.unpadded(data.removeprefix(azure.TPM_SIGNATURE_HEADER), _RSA_SIGNATURE_BYTES)
+    return signature if len(signature) == _RSA_SIGNATURE_BYTES else None
+
+
+def _der_part(data: bytes, source: str) -> tuple[str, bytes]:
+    der = encodings.unpadded_der(data)
+    return _der_role(der, source), der
 
 
 def _recognise_text(data: bytes, source: str, nvidia: NvidiaFiles) -> Iterator[tuple[str, object]]:
@@ -136,8 +206,14 @@ def _recognise_text(data: bytes, source: str, nvidia: NvidiaFiles) -> Iterator[t
         raise _unknown(source) from None
     if text.startswith(("{", "[")):
         yield from _recognise_json(text, source, nvidia)
+    elif found := _recognise_binary(decoded := encodings.decoded(text), source):
+        yield from found
     elif nvidia.take_text(text, source):
         return
+    elif decoded.startswith(encodings.DER_START):
+        yield _der_part(decoded, source)
+    elif signature := _tpm_signature(decoded):
+        yield _TPM_SIGNATURE, signature
     elif (blocks := _PEM_BLOCK.findall(text)) and len(blocks) == text.count("-----BEGIN"):
         for block in blocks:
             try:
@@ -153,7 +229,7 @@ def _der_role(der: bytes, source: str) -> str:
     try:
         with certificates.unreadable_as(checks.SNP_CHAIN):
             try:
-                name = certificates.common_name(certificates.load_der(der).subject)
+                name = certificates.common_name(amd.load_der(der).subject)
             except ValueError:
                 x509.load_der_x509_crl(der)
                 return _CRL
@@ -180,6 +256,8 @@ def _recognise_json(text: str, source: str, nvidia: NvidiaFiles) -> Iterator[tup
             yield _COLLATERAL, parse_json(TdxCollateral, json.dumps(document), source)
         case [{"imr": _}, *_]:
             yield _EVENT_LOG, text.encode()
+        case [str(), *_] if pcrs := encodings.digests(document, PCR_COUNT):
+            yield _PCRS, pcrs
         case _ if not nvidia.take_json(document, text, source):
             raise _unknown(source)
 
@@ -188,6 +266,7 @@ def _unknown(source: str) -> InputError:
     return InputError(
         f"{source} is not a kind of evidence that Sealgate knows",
         next_step="Name only the evidence files: a bundle; a TDX quote with its collateral and event log; an "
-        "SEV-SNP report with its certificates and CRL; an NRAS request, response and JWKS; "
+        "SEV-SNP report with its certificates and CRL; Azure's HCL report, vTPM quote, signature and PCRs; "
+        "an NRAS request, response and JWKS; "
         "NVIDIA's manifests and OCSP answers.",
     )

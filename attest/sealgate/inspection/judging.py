@@ -2,9 +2,13 @@
 
 import time
 
+from pydantic import ValidationError
+
+from sealgate.documents.parsing import describe
 from sealgate.errors import CouldNotCheck, Failure, InputError, Refusal, refusal
 from sealgate.evidence.claims import CpuClaims, GpuClaims, TdxClaims
 from sealgate.evidence.roots import VENDOR_ROOTS, Roots
+from sealgate.evidence.types import NrasAnswer
 from sealgate.inspection.cpu import judge_cpu
 from sealgate.inspection.files import LooseEvidence
 from sealgate.inspection.findings import Findings, Inspection
@@ -14,6 +18,7 @@ from sealgate.policy.checks import NO_RULE
 from sealgate.policy.gpu import appraise_gpus
 from sealgate.policy.platform import PlatformRule, appraise_baseline, appraise_cpu
 from sealgate.protocol.bundle import Bundle
+from sealgate.protocol.collected import collected_challenge
 from sealgate.verify import checks
 
 
@@ -22,10 +27,8 @@ def judge(
 ) -> Findings:
     roots = policy.roots if policy else VENDOR_ROOTS
     if isinstance(given, Bundle):
-        if nonce is not None:
-            raise InputError("--nonce is for loose files: a bundle's nonces derive from its own challenge")
         findings = Findings(given.issued_at if at is None else at, at_issue_time=at is None)
-        _judge_bundle(given, policy, roots, findings)
+        _judge_bundle(given, policy, roots, nonce, findings)
     else:
         findings = Findings(int(time.time()) if at is None else at)
         _judge_loose(given, policy, Inspection(findings, roots, nonce, for_policy=policy is not None))
@@ -36,10 +39,15 @@ def judge(
     return findings
 
 
-def _judge_bundle(bundle: Bundle, policy: Policy | None, roots: Roots, findings: Findings) -> None:
-    findings.not_checked.append("freshness: a saved bundle shows what ran then, and no grant was checked")
+def _judge_bundle(
+    bundle: Bundle, policy: Policy | None, roots: Roots, nonce: bytes | None, findings: Findings
+) -> None:
+    if nonce is None:
+        findings.not_checked.append("freshness: a saved bundle shows what ran then, and no grant was checked")
     try:
         claims = verify_bundle(bundle, roots, at=findings.at)
+        if nonce is not None:
+            require_collected_for(nonce, bundle)
         findings.claims = {"cpu": claims.cpu} | ({"gpu": claims.gpu} if claims.gpu else {})
         findings.simulated = claims.simulated
         _note_gaps(claims.cpu, claims.gpu, findings)
@@ -49,6 +57,13 @@ def _judge_bundle(bundle: Bundle, policy: Policy | None, roots: Roots, findings:
             findings.refusal = refusal(failures)
     except Refusal as refused:
         findings.refusal = refused
+
+
+def require_collected_for(nonce: bytes, bundle: Bundle) -> None:
+    if bundle.challenge != collected_challenge(nonce):
+        raise checks.REPORT_DATA.error(
+            f"a bundle collected with the nonce {nonce.hex()}", "another challenge"
+        )
 
 
 def _note_gaps(cpu: CpuClaims | None, gpus: GpuClaims | None, findings: Findings) -> None:
@@ -69,7 +84,10 @@ def _judge_loose(given: LooseEvidence, policy: Policy | None, inspection: Inspec
     if has_gpus and nonce and len(nonce) != 32:
         raise InputError(f"--nonce must be 32 bytes for GPUs, not {len(nonce)}")
     cpu = judge_cpu(given.cpu, given, inspection) if given.cpu else None
-    gpus = judge_nvidia(given.nvidia, inspection)
+    try:
+        gpus = judge_nvidia(given.nvidia, inspection)
+    except ValidationError as error:
+        raise InputError(f"NVIDIA's files are over a limit: {describe(NrasAnswer, error)}") from None
     findings.simulated |= any(claims.simulated for claims in (cpu, gpus) if claims)
 
     if not given.cpu:
@@ -86,7 +104,7 @@ def _judge_loose(given: LooseEvidence, policy: Policy | None, inspection: Inspec
 
     if failures := list(dict.fromkeys(inspection.failures)):
         findings.refusal = _verification_refusal(failures, findings, policy)
-    elif mismatches := _appraise(cpu, gpus, policy):
+    elif mismatches := _appraise(cpu, gpus, policy, findings.at):
         findings.refusal = refusal(mismatches)
 
 
@@ -94,13 +112,15 @@ def _verification_refusal(failures: list[Failure], findings: Findings, policy: P
     stated = findings.unverified.get("cpu")
     if isinstance(stated, CpuClaims) and {failure.id for failure in failures} == {checks.CPU_VALIDITY.id}:
         # List what a fresh endorsement would not mend. It is unproven, so the verdict stays.
-        return CouldNotCheck([*failures, *_appraise(stated, None, policy)])
+        return CouldNotCheck([*failures, *_appraise(stated, None, policy, findings.at)])
     return refusal(failures)
 
 
-def _appraise(cpu: CpuClaims | None, gpus: GpuClaims | None, policy: Policy | None) -> list[Failure]:
+def _appraise(cpu: CpuClaims | None, gpus: GpuClaims | None, policy: Policy | None, at: int) -> list[Failure]:
     def mismatches(rule: PlatformRule) -> list[Failure]:
-        return (appraise_cpu(rule, cpu) if cpu else []) + (appraise_gpus(rule.gpu, gpus) if gpus else [])
+        return (appraise_cpu(rule, cpu, at=at) if cpu else []) + (
+            appraise_gpus(rule.gpu, gpus) if gpus else []
+        )
 
     if policy is None:
         return appraise_baseline(cpu, gpus)

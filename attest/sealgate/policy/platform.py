@@ -5,12 +5,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
-from sealgate.documents.model import Document, Hex, Hex32, Hex48, of_length
+from sealgate.documents.model import Document, Hex, Hex32, Hex48, Seconds, of_length
 from sealgate.documents.parsing import describe
 from sealgate.errors import Failure, InputError
 from sealgate.evidence.claims import Claims, CpuClaims, GpuClaims, SnpClaims, TcbStatus, TdxClaims
 from sealgate.evidence.snp import SnpProduct
 from sealgate.policy import platform_checks as checks
+from sealgate.policy.azure import (
+    BOOT_LOADER_PCR,
+    INIT_DATA_PCR,
+    WORKLOAD_PCRS,
+    AzureRule,
+    azure_failures,
+    azure_rule_for,
+)
 from sealgate.policy.gpu import GpuRule, appraise_gpu_baseline, appraise_gpus, gpu_rule_for
 
 Workload = Literal["init-data", "measured-image", "trust-guest-root"]
@@ -23,6 +31,15 @@ _CURRENT_STATUSES = (
     "ConfigurationNeeded",
     "ConfigurationAndSWHardeningNeeded",
 )
+# What an outdated status was, before the update that the machine lacks.
+_BEFORE_THE_UPDATE: dict[TcbStatus, TcbStatus] = {
+    "OutOfDate": "UpToDate",
+    "TDRelaunchAdvised": "UpToDate",
+    "OutOfDateConfigurationNeeded": "ConfigurationNeeded",
+    "TDRelaunchAdvisedConfigurationNeeded": "ConfigurationNeeded",
+}
+_DEFAULT_GRACE_SECONDS = 30 * 86400
+_TD_DEBUG = 1
 _TDX_PINS = ("mr_td", "rtmr0", "rtmr1", "rtmr2", "rtmr3", "mr_config_id")
 _SNP_PINS = ("measurement", "host_data")
 
@@ -41,6 +58,7 @@ def _not_hidden(chip_id: bytes) -> bytes:
 
 _NOT_EMPTY = Field(min_length=1)
 _Level = Annotated[int, Field(strict=True, ge=0, le=255)]
+_Bits = Annotated[int, Field(strict=True, ge=0, lt=1 << 64)]
 _Status = Annotated[TcbStatus, AfterValidator(_not_revoked)]
 _Ppid = Annotated[Hex, of_length(16)]
 _ChipId = Annotated[Hex, of_length(64), AfterValidator(_not_hidden)]
@@ -53,7 +71,10 @@ class TdxRule(Document):
     rtmr2: Hex48 | None = None
     rtmr3: Hex48 | None = None
     mr_config_id: Hex48 | None = None
+    td_attributes: _Bits | None = None
+    xfam: _Bits | None = None
     tcb_statuses: Annotated[tuple[_Status, ...], _NOT_EMPTY] = ("UpToDate",)
+    tcb_grace: Seconds | Literal[0] = _DEFAULT_GRACE_SECONDS
     min_tcb_evaluation_data_number: Annotated[int, Field(strict=True, ge=0)] = 0
     hardware_ids: Annotated[tuple[_Ppid, ...], _NOT_EMPTY] | None = None
 
@@ -68,6 +89,7 @@ class SnpFloors(Document):
 
 class SnpRule(Document):
     measurement: Hex48
+    measurement_covers_kernel: Annotated[bool, Field(strict=True)] = False  # no report shows this
     host_data: Hex32 | None = None
     vmpl: Annotated[int, Field(strict=True, ge=0, le=3)] = 0
     product: SnpProduct | None = None  # each product counts its levels apart
@@ -79,56 +101,84 @@ class PlatformRule(Document):
     workload: Workload
     tdx: TdxRule | None = None
     snp: SnpRule | None = None
+    azure: AzureRule | None = None
     gpu: GpuRule
 
     @model_validator(mode="after")
     def _pins_its_workload(self) -> Self:
         if (self.tdx is None) == (self.snp is None):
             raise ValueError("needs exactly one of the tables `tdx` and `snp`")
+        if self.azure and self.snp and self.snp.vmpl:
+            raise ValueError(
+                "with `azure`, `snp.vmpl` must be 0: the guest could make any other level's report"
+            )
         if self.workload == "trust-guest-root":
             return self
-        if self.tdx and not (self.tdx.rtmr1 and self.tdx.rtmr2 and any(self.tdx.rtmr1 + self.tdx.rtmr2)):
+        if missing := self._missing_for_the_kernel():
             raise ValueError(
-                f'workload "{self.workload}" needs `tdx.rtmr1` and `tdx.rtmr2`, not both zero: '
-                "without them only the firmware is pinned, and it boots any system"
+                f'workload "{self.workload}" needs {missing}: '
+                "otherwise only the firmware is pinned, and it boots any system"
             )
-        init_data = self.tdx.mr_config_id if self.tdx else self.snp and self.snp.host_data
+        key, init_data = self._init_data()
         if self.workload == "init-data" and not any(init_data or b""):
-            key = "tdx.mr_config_id" if self.tdx else "snp.host_data"
             raise ValueError(f'workload "init-data" needs the digest of the init data in `{key}`, not zeros')
         return self
 
+    def _missing_for_the_kernel(self) -> str | None:
+        if self.azure:
+            pcrs = self.azure.pcrs
+            if not (pcrs.keys() >= set(WORKLOAD_PCRS) and any(pcrs[BOOT_LOADER_PCR])):
+                return f"`azure.pcrs` {', '.join(map(str, WORKLOAD_PCRS))}, with {BOOT_LOADER_PCR} not zero"
+        elif tdx := self.tdx:
+            if not (tdx.rtmr0 and tdx.rtmr1 and tdx.rtmr2 and any(tdx.rtmr1 + tdx.rtmr2)):
+                return "`tdx.rtmr0`, `tdx.rtmr1` and `tdx.rtmr2`, the last two not both zero"
+        elif self.snp and not self.snp.measurement_covers_kernel:
+            return "`snp.measurement_covers_kernel = true`, which is untrue on AWS and Google Cloud"
+        return None
+
+    def _init_data(self) -> tuple[str, bytes | None]:
+        if self.azure:
+            return f"azure.pcrs.{INIT_DATA_PCR}", self.azure.pcrs.get(INIT_DATA_PCR)
+        if self.tdx:
+            return "tdx.mr_config_id", self.tdx.mr_config_id
+        return "snp.host_data", self.snp.host_data if self.snp else None
+
 
 def appraise_platform(rule: PlatformRule, claims: Claims, *, at: int) -> list[Failure]:
-    """Every way in which a machine differs from a rule. No hardware rule depends on `at` so far."""
-    return [*appraise_cpu(rule, claims.cpu), *appraise_gpus(rule.gpu, claims.gpu)]
+    """Every way in which a machine differs from a rule."""
+    return [*appraise_cpu(rule, claims.cpu, at=at), *appraise_gpus(rule.gpu, claims.gpu)]
 
 
 def appraise_baseline(cpu: CpuClaims | None, gpu: GpuClaims | None) -> list[Failure]:
     """What is wrong whatever the image. For inspection only: a key always needs a rule."""
     failures: list[Failure] = []
     if isinstance(cpu, TdxClaims):
-        failures += _tdx_failures(TdxRule(mr_td=cpu.mr_td), cpu)
+        failures += _tdx_failures(TdxRule(mr_td=cpu.mr_td), cpu, in_grace=False)
     elif isinstance(cpu, SnpClaims):
         failures += _snp_failures(SnpRule(measurement=cpu.measurement), cpu)
     return failures + (appraise_gpu_baseline(gpu) if gpu else [])
 
 
-def appraise_cpu(rule: PlatformRule, cpu: CpuClaims) -> list[Failure]:
+def appraise_cpu(rule: PlatformRule, cpu: CpuClaims, *, at: int) -> list[Failure]:
+    vtpm = azure_failures(rule.azure, cpu.azure)
     if isinstance(cpu, TdxClaims) and rule.tdx:
-        return list(_tdx_failures(rule.tdx, cpu))
+        return [*_tdx_failures(rule.tdx, cpu, in_grace=_in_grace(rule.tdx, cpu, at)), *vtpm]
     if isinstance(cpu, SnpClaims) and rule.snp:
-        return list(_snp_failures(rule.snp, cpu))
+        return [*_snp_failures(rule.snp, cpu), *vtpm]
     return [checks.CPU_TEE.failure("tdx" if rule.tdx else "snp", cpu.tee), *appraise_baseline(cpu, None)]
 
 
 def rule_for(claims: Claims, workload: Workload) -> PlatformRule:
     """The tightest rule for this machine, its reboots and its replicas. An unfit machine still fails it."""
     cpu, gpus = claims.cpu, gpu_rule_for(claims.gpu)
+    whole_workload = workload != "trust-guest-root"
+    azure = azure_rule_for(cpu.azure, whole_workload=whole_workload) if cpu.azure else None
     try:
         if isinstance(cpu, TdxClaims):
-            return PlatformRule(workload=workload, tdx=_tdx_rule_for(cpu, workload), gpu=gpus)
-        return PlatformRule(workload=workload, snp=_snp_rule_for(cpu), gpu=gpus)
+            return PlatformRule(workload=workload, tdx=_tdx_rule_for(cpu, workload), azure=azure, gpu=gpus)
+        # The choice of workload says so, unless the evidence shows a cloud that measures only firmware.
+        snp = _snp_rule_for(cpu, covers_kernel=whole_workload and cpu.signer == "vcek" and not azure)
+        return PlatformRule(workload=workload, snp=snp, azure=azure, gpu=gpus)
     except ValidationError as error:
         raise InputError(
             f"no rule fits this machine: {describe(PlatformRule, error)}",
@@ -145,16 +195,19 @@ def _tdx_rule_for(cpu: TdxClaims, workload: Workload) -> TdxRule:
         statuses.append(cpu.tcb_status)
     return TdxRule(
         **pins,
+        td_attributes=cpu.td_attributes,
+        xfam=cpu.xfam,
         tcb_statuses=tuple(statuses),
         min_tcb_evaluation_data_number=_oldest_evaluation(cpu),
     )
 
 
-def _snp_rule_for(cpu: SnpClaims) -> SnpRule:
+def _snp_rule_for(cpu: SnpClaims, *, covers_kernel: bool) -> SnpRule:
     floors = {name: min(levels[name] for levels in _judged_tcbs(cpu).values()) for name in cpu.reported_tcb}
     floors["snp"] = max(floors["snp"], _BASELINE_SNP_LEVEL[cpu.product])
     return SnpRule(
         measurement=cpu.measurement,
+        measurement_covers_kernel=covers_kernel,
         host_data=cpu.host_data,
         vmpl=cpu.vmpl,
         product=cpu.product,
@@ -162,11 +215,23 @@ def _snp_rule_for(cpu: SnpClaims) -> SnpRule:
     )
 
 
-def _tdx_failures(rule: TdxRule, cpu: TdxClaims) -> Iterator[Failure]:
+def _in_grace(rule: TdxRule, cpu: TdxClaims, at: int) -> bool:
+    if not (rule.tcb_grace and cpu.tcb_status and cpu.outdated_since):
+        return False
+    was_allowed = _BEFORE_THE_UPDATE.get(cpu.tcb_status) in rule.tcb_statuses
+    return was_allowed and at < cpu.outdated_since + rule.tcb_grace
+
+
+def _tdx_failures(rule: TdxRule, cpu: TdxClaims, *, in_grace: bool) -> Iterator[Failure]:
     yield from _common_failures(rule, cpu, _TDX_PINS)
+    # Debug mode has a check of its own.
+    for name, ignored in (("td_attributes", _TD_DEBUG), ("xfam", 0)):
+        wanted, found = getattr(rule, name), getattr(cpu, name)
+        if wanted is not None and (wanted ^ found) & ~ignored:
+            yield checks.CPU_MEASUREMENT.failure(f"{name} {wanted:#x}", f"{name} {found:#x}")
     if cpu.tcb_status is None:
         yield checks.TDX_TCB_LEVEL.failure("a level in Intel's TCB info", "; ".join(cpu.tcb_shortfall))
-    elif cpu.tcb_status not in rule.tcb_statuses:
+    elif cpu.tcb_status not in rule.tcb_statuses and not in_grace:
         advisories = f" ({', '.join(cpu.advisory_ids)})" if cpu.advisory_ids else ""
         yield checks.CPU_TCB_OUTDATED.failure(" or ".join(rule.tcb_statuses), cpu.tcb_status + advisories)
     if (evaluation := _oldest_evaluation(cpu)) < rule.min_tcb_evaluation_data_number:

@@ -21,9 +21,13 @@ _COMMENTS = {
     "allow.tdx.rtmr1": "With rtmr2: the boot loader, kernel, command line and initrd.",
     "allow.tdx.rtmr3": "What the running system has measured.",
     "allow.tdx.mr_config_id": "Set by the host. It counts only if measured code enforces it.",
+    "allow.tdx.td_attributes": "With xfam: the settings and CPU features that the host chose.",
     "allow.tdx.tcb_statuses": "Intel's verdicts on the host's firmware that are good enough.",
     "allow.tdx.min_tcb_evaluation_data_number": "Refuses Intel's older, more lenient evaluations.",
     "allow.snp.measurement": "The VM at launch. On most clouds, that is only its firmware.",
+    "allow.snp.measurement_covers_kernel": "YOUR CLAIM, which no report shows: it includes the kernel,\n"
+    "initrd and command line. It is untrue on Google Cloud and AWS.",
+    "allow.azure.pcrs": "4 is the boot loader and kernel, 7 Secure Boot, and the others what they load.",
     "allow.snp.host_data": "Set by the host. It counts only if measured code enforces it.",
     "allow.snp.min_tcb": "AMD gives no verdict on firmware: raise these after its security bulletins.",
     "allow.gpu": "Exactly this many GPUs must pass attestation.",
@@ -43,6 +47,12 @@ def commented_policy(rule: Rule, claims: Claims, *, issued_at: int, test_roots: 
             _IDS,
             assignment("hardware_ids", [claims.cpu.hardware_id.hex()]),
         ]
+    if rule.tdx:
+        grace = [
+            "How long firmware that Intel newly calls outdated still passes; 0 for never:",
+            'tcb_grace = "30d"',
+        ]
+        optional["allow.tdx"] = [*optional.get("allow.tdx", ()), *grace]
     if claims.gpu and claims.gpu.devices:
         optional["allow.gpu"] = [_IDS, assignment("hardware_ids", [gpu.ueid for gpu in claims.gpu.devices])]
 
@@ -79,6 +89,8 @@ def _comment(path: str) -> list[str]:
 
 def assignment(key: str, value: object) -> str:
     """One line of TOML. A server words its own settings, so nothing in them stays invisible."""
+    if key in ("td_attributes", "xfam") and isinstance(value, int):
+        return f"{key} = {value:#x}"
     return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _value(key)} = {_value(value)}"
 
 

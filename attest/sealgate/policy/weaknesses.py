@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sealgate.errors import printable
+from sealgate.policy.azure import BOOT_LOADER_PCR
 from sealgate.policy.platform import SnpRule, TdxRule
 from sealgate.policy.rules import Policy, Rule
 
@@ -48,6 +49,11 @@ def weaknesses(policy: Policy, *, now: int, for_broker: bool) -> list[Weakness]:
 def _of_machine(rule: Rule) -> _Found:
     if rule.workload == "trust-guest-root":
         yield "trust-guest-root", "Whoever is root in the VM can read the model and the prompts."
+    if rule.azure:
+        if not any(rule.azure.pcrs.get(BOOT_LOADER_PCR, b"")):
+            yield "firmware-only", f"Without PCR {BOOT_LOADER_PCR}, it allows any system on this paravisor."
+    elif rule.tdx and not any((rule.tdx.rtmr1 or b"") + (rule.tdx.rtmr2 or b"")):
+        yield "firmware-only", "Without `rtmr1` and `rtmr2`, it allows any system on this firmware."
     if rule.tdx:
         yield from _of_tdx(rule.tdx)
     if rule.snp:
@@ -58,8 +64,6 @@ def _of_machine(rule: Rule) -> _Found:
 
 
 def _of_tdx(rule: TdxRule) -> _Found:
-    if not any((rule.rtmr1 or b"") + (rule.rtmr2 or b"")):
-        yield "firmware-only", "Without `rtmr1` and `rtmr2`, it allows any system on this firmware."
     if outdated := [status for status in rule.tcb_statuses if status.startswith(("OutOfDate", "TDRelaunch"))]:
         yield "outdated-firmware", f"It allows firmware with known flaws: {', '.join(outdated)}."
     if not rule.min_tcb_evaluation_data_number:

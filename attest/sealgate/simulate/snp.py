@@ -1,15 +1,14 @@
 """SEV-SNP reports and certificates of a Genoa machine."""
 
 import struct
-from collections.abc import Mapping
 from typing import NamedTuple
-from uuid import UUID
 
 from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from sealgate.evidence.snp import certificate_table as certificate_table
 from sealgate.simulate.pki import AMD_PADDING, LIFETIME, Period, extension, issue, raw_signature, stable_bytes
 from sealgate.simulate.simulation import Simulation
 
@@ -55,6 +54,7 @@ def mint_report(
     measurement: bytes = MEASUREMENT,
     host_data: bytes = bytes(32),
     chip_id: bytes = CHIP_ID,
+    mask_chip_id: bool = False,
     tcb: Tcb = TCB,
     committed_tcb: Tcb | None = None,
     launch_tcb: Tcb | None = None,
@@ -70,7 +70,7 @@ def mint_report(
         0x160: b"\xff" * 32,  # no migration agent
         0x180: tcb.pack(),
         0x188: _CPU if version >= 3 else b"",
-        0x1A0: chip_id,
+        0x1A0: bytes(64) if mask_chip_id else chip_id,
         0x1E0: (committed_tcb or tcb).pack(),
         0x1E8: _FIRMWARE * 2,
         0x1F0: (launch_tcb or tcb).pack(),
@@ -108,13 +108,3 @@ def mint_vcek(
     signature = simulation.ask.key.sign(signed, AMD_PADDING, hashes.SHA384())
     encoded = draft.public_bytes(Encoding.DER)
     return encoded.replace(draft.tbs_certificate_bytes, signed).replace(draft.signature, signature)
-
-
-def certificate_table(entries: Mapping[UUID, bytes]) -> bytes:
-    """What a host that supplies certificates puts in `auxblob`."""
-    index = b""
-    offset = 24 * (len(entries) + 1)
-    for guid, certificate in entries.items():
-        index += guid.bytes + struct.pack("<II", offset, len(certificate))
-        offset += len(certificate)
-    return index + bytes(24) + b"".join(entries.values())

@@ -1,7 +1,5 @@
 """The X.509 steps that the verifiers share. Vendors' chains do not fit the web's path-building rules."""
 
-import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -15,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.x509.oid import NameOID
 
 from sealgate.errors import Check, Failure
+from sealgate.evidence.amd import load_der as load_der
 
 MAX_CHAIN_LENGTH = 8
 
@@ -31,7 +30,6 @@ _UNREADABLE = (
     x509.InvalidVersion,
     x509.UnsupportedGeneralNameType,
 )
-_warning_filters = threading.Lock()
 
 
 @contextmanager
@@ -40,13 +38,6 @@ def unreadable_as(check: Check) -> Iterator[None]:
         yield
     except _UNREADABLE as error:
         raise check.error("well-formed certificates and documents", error) from None
-
-
-def load_der(data: bytes) -> x509.Certificate:
-    # Every VCEK and VLEK has serial number 0. cryptography warns of it, and a user can do nothing about it.
-    with _warning_filters, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Parsed a serial number")
-        return x509.load_der_x509_certificate(data)
 
 
 def load_chain(pem: bytes) -> list[x509.Certificate]:

@@ -95,3 +95,19 @@ SNP_REVOKED = Check(
     "AMD has revoked the intermediate certificate",
     "Fetch the current chain and VCEK from AMD KDS.",
 )
+
+AZURE_RUNTIME_CLAIMS = Check(
+    "azure.runtime-claims",
+    Kind.NOT_GENUINE,
+    "The CPU did not sign the runtime claims in Azure's HCL report",
+    "Give the HCL report from which the TD quote was made, unaltered.",
+)
+AZURE_QUOTE_SIGNATURE = Check(
+    "azure.quote-signature", Kind.NOT_GENUINE, "The vTPM quote is not signed by this VM's key", DISTRUST
+)
+AZURE_PCRS = Check(
+    "azure.pcrs",
+    Kind.NOT_GENUINE,
+    "The PCR values are not those that the vTPM quoted",
+    "Collect the values and the quote together.",
+)

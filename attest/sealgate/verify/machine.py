@@ -1,12 +1,12 @@
 """One machine: its CPU, the data that the CPU signed, then its GPUs."""
 
-from sealgate.evidence.claims import Claims, CpuClaims
+from functools import partial
+
+from sealgate.evidence.claims import Claims
 from sealgate.evidence.roots import Roots
 from sealgate.evidence.types import Endorsements, Evidence
-from sealgate.verify import checks
+from sealgate.verify.cpu import require_report_data, verify_cpu
 from sealgate.verify.gpu import verify_gpus
-from sealgate.verify.snp import verify_snp
-from sealgate.verify.tdx import verify_tdx
 
 
 def verify_evidence(
@@ -22,13 +22,8 @@ def verify_evidence(
 
     `report_data` must be derived from `evidence.gpu`, or nothing ties the GPUs and their state to this CPU.
     """
-    cpu: CpuClaims
-    if evidence.cpu.tee == "tdx":
-        cpu = verify_tdx(evidence.cpu, endorsements.tdx, roots=roots, at=at)
-    else:
-        cpu = verify_snp(evidence.cpu, endorsements.snp, roots=roots, at=at)
-    if cpu.report_data != report_data:
-        raise checks.REPORT_DATA.error(report_data, cpu.report_data)
+    require_fresh = partial(require_report_data, report_data)
+    cpu = verify_cpu(evidence.cpu, endorsements, roots=roots, at=at, require_fresh=require_fresh)
     if evidence.gpu is None:
         return Claims(cpu=cpu, simulated=cpu.simulated)
     gpu = verify_gpus(evidence.gpu, endorsements, roots=roots, at=at, nonce=gpu_nonce)

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import get_args
 
 from cryptography import x509
-from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from sealgate.errors import Failure, Refusal, raise_if_any
+from sealgate.evidence import amd
 from sealgate.evidence.claims import SnpClaims
 from sealgate.evidence.roots import VENDOR_ROOTS, Roots
 from sealgate.evidence.snp import SnpProduct, SnpReport, parse_report, tcb_levels
@@ -18,15 +18,6 @@ from sealgate.verify import certificates, checks
 _MIGRATION_AGENT = 1 << 18
 _DEBUG = 1 << 19
 
-_AMD = "1.3.6.1.4.1.3704.1"
-_HARDWARE_ID = f"{_AMD}.4"
-_LEVELS = {
-    "bootloader": f"{_AMD}.3.1",
-    "tee": f"{_AMD}.3.2",
-    "snp": f"{_AMD}.3.3",
-    "microcode": f"{_AMD}.3.8",
-    "fmc": f"{_AMD}.3.9",
-}
 _ROOT_NAMES: dict[str, SnpProduct] = {f"ARK-{product}": product for product in get_args(SnpProduct)}
 
 
@@ -42,7 +33,7 @@ def verify_snp(
     if endorsement is None:
         raise checks.CPU_ENDORSEMENT_MISSING.error(f"the {report.signer.upper()} and its chain", "none")
     with certificates.unreadable_as(checks.SNP_CHAIN):
-        leaf = certificates.load_der(endorsement.leaf)
+        leaf = amd.load_der(endorsement.leaf)
         intermediate, root = _authorities(endorsement)
         certificates.require_root(root, roots.amd, checks.CPU_ROOT)
         product = report.product or _product_of(root)
@@ -101,23 +92,14 @@ def _leaf_failures(report: SnpReport, product: SnpProduct, leaf: x509.Certificat
     if not certificates.p384_signature_holds(leaf, report.signed, *report.signature):
         yield checks.SNP_SIGNATURE.failure(f"a signature by the {report.signer.upper()}", "one that is not")
 
-    extensions = {
-        extension.oid.dotted_string: extension.value.value
-        for extension in leaf.extensions
-        if isinstance(extension.value, x509.UnrecognizedExtension)
-    }
     reported = tcb_levels(report.reported_tcb, product)
-    certified = {
-        name: asn1.decode_der(int, extensions[_LEVELS[name]])
-        for name in reported
-        if _LEVELS[name] in extensions
-    }
+    certified = amd.certified_levels(leaf, reported)
     if certified != reported:
         yield checks.SNP_CERTIFICATE_TCB.failure(reported, certified)
 
-    # A VLEK belongs to a cloud, not to a chip. Turin's ids are 8 bytes, padded with zeros in the report.
-    hardware_id = extensions.get(_HARDWARE_ID, b"")
-    if report.signer == "vcek" and (not hardware_id or hardware_id.ljust(64, b"\0") != report.chip_id):
+    # A host may mask the chip id: the signature still ties the report to this VCEK's chip.
+    hardware_id = amd.certified_chip_id(leaf)
+    if report.signer == "vcek" and any(report.chip_id) and hardware_id.ljust(64, b"\0") != report.chip_id:
         yield checks.SNP_CHIP_ID.failure(report.chip_id, hardware_id or "no chip id")
 
 

@@ -17,7 +17,7 @@ from sealgate.evidence.roots import VENDOR_ROOTS, Roots
 from sealgate.evidence.tdx import TdxQuote, parse_quote
 from sealgate.evidence.types import CpuEvidence, TdxCollateral
 from sealgate.verify import certificates, checks
-from sealgate.verify.tdx_levels import IntelDocument, Standing, TcbInfo, look_up
+from sealgate.verify.tdx_levels import IntelDocument, Standing, TcbInfo, look_up, outdated_since
 
 _TCB_SIGNER = "Intel SGX TCB Signing"
 
@@ -79,7 +79,6 @@ def verify_tdx(
         standing,
         (checked.tcb_info, checked.qe_identity),
         simulated=certificates.fingerprint(checked.root) not in VENDOR_ROOTS.intel,
-        replayed_rtmrs=_replay(evidence.event_log, quote) if evidence.event_log else (),
     )
 
 
@@ -88,7 +87,7 @@ def unverified_claims(evidence: CpuEvidence, collateral: TdxCollateral | None) -
     quote = parse_quote(evidence.report)
     documents = _documents(collateral) if collateral else None
     standing = look_up(quote, documents[0]) if documents else Standing()
-    return _claims(quote, standing, documents, simulated=False, replayed_rtmrs=())
+    return _claims(quote, standing, documents, simulated=False)
 
 
 def _check_collateral(collateral: TdxCollateral, roots: Roots, at: int) -> _Collateral:
@@ -179,14 +178,14 @@ def _diagnose_pck_chain(chain: list[x509.Certificate], collateral: _Collateral, 
         raise checks.TDX_PCK_CRL.error(*map(certificates.common_name, issuers))
 
 
-def _replay(log: bytes, quote: TdxQuote) -> tuple[int, ...]:
-    replayed = event_log.replay(log)
+def with_event_log(claims: TdxClaims, log: bytes) -> TdxClaims:
+    replayed, rtmrs = event_log.replay(log), (claims.rtmr0, claims.rtmr1, claims.rtmr2, claims.rtmr3)
     raise_if_any(
-        checks.TDX_EVENT_LOG.failure(f"RTMR{index} {quote.rtmrs[index].hex()}", value)
+        checks.TDX_EVENT_LOG.failure(f"RTMR{index} {rtmrs[index].hex()}", value)
         for index, value in replayed.items()
-        if value != quote.rtmrs[index]
+        if value != rtmrs[index]
     )
-    return tuple(sorted(replayed))
+    return claims.model_copy(update={"replayed_rtmrs": tuple(sorted(replayed))})
 
 
 def _unsafe_attributes(quote: TdxQuote) -> tuple[str, ...]:
@@ -204,7 +203,6 @@ def _claims(
     documents: tuple[TcbInfo, IntelDocument] | None,
     *,
     simulated: bool,
-    replayed_rtmrs: tuple[int, ...],
 ) -> TdxClaims:
     return TdxClaims(
         simulated=simulated,
@@ -228,7 +226,7 @@ def _claims(
         tcb_status=standing.status,
         tcb_shortfall=standing.shortfall,
         advisory_ids=standing.advisory_ids,
+        outdated_since=outdated_since(quote, *documents) if documents and standing.status else None,
         tcb_evaluation_data_number=documents[0].evaluation_data_number if documents else None,
         qe_evaluation_data_number=documents[1].evaluation_data_number if documents else None,
-        replayed_rtmrs=replayed_rtmrs,
     )

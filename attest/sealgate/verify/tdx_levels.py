@@ -1,18 +1,25 @@
 """Where a quote stands in Intel's TCB info.
 
 dcap-qvl gives the status of every quote that can be allowed. For one that it refuses it gives only a line of
-text, so this explains those: their status, or the components that are too old to have one.
+text, so this explains those: their status, or the components that are too old to have one. It also
+works out since when firmware has been outdated, which no document states.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
+from typing import Annotated, get_args
 
 from pydantic import AwareDatetime, BaseModel, Field
 
 from sealgate.documents.model import Hex
 from sealgate.evidence.claims import TcbStatus
 from sealgate.evidence.tdx import TdxQuote
+
+_DAY = 86400
+# Intel's standard collateral enforces an update a year after disclosing it, on its level's `tcbDate`.
+_ENFORCED_AFTER = 365 * _DAY
+_LONGEST_BETWEEN_UPDATES = 275 * _DAY
+_SHORT_LIST = Field(fail_fast=True, max_length=256)
 
 
 class _Component(BaseModel):
@@ -21,8 +28,8 @@ class _Component(BaseModel):
 
 
 class _Versions(BaseModel):
-    sgxtcbcomponents: list[_Component] = []
-    tdxtcbcomponents: list[_Component] = []
+    sgxtcbcomponents: Annotated[list[_Component], _SHORT_LIST] = []
+    tdxtcbcomponents: Annotated[list[_Component], _SHORT_LIST] = []
     pcesvn: int = 0
     isvsvn: int = 0
 
@@ -30,12 +37,13 @@ class _Versions(BaseModel):
 class _Level(BaseModel):
     tcb: _Versions
     status: TcbStatus = Field(alias="tcbStatus")
-    advisory_ids: list[str] = Field([], alias="advisoryIDs")
+    date: AwareDatetime = Field(alias="tcbDate")
+    advisory_ids: Annotated[list[str], _SHORT_LIST] = Field([], alias="advisoryIDs")
 
 
 class _Module(BaseModel):
     id: str
-    levels: list[_Level] = Field(alias="tcbLevels", min_length=1)
+    levels: Annotated[list[_Level], _SHORT_LIST] = Field(alias="tcbLevels", min_length=1)
 
 
 class IntelDocument(BaseModel):
@@ -44,12 +52,12 @@ class IntelDocument(BaseModel):
     issued: AwareDatetime = Field(alias="issueDate")
     next_update: AwareDatetime = Field(alias="nextUpdate")
     evaluation_data_number: int = Field(alias="tcbEvaluationDataNumber")
-    levels: list[_Level] = Field(alias="tcbLevels", min_length=1)
+    levels: Annotated[list[_Level], _SHORT_LIST] = Field(alias="tcbLevels", min_length=1)
 
 
 class TcbInfo(IntelDocument):
     fmspc: Hex
-    modules: list[_Module] = Field([], alias="tdxModuleIdentities")
+    modules: Annotated[list[_Module], _SHORT_LIST] = Field([], alias="tdxModuleIdentities")
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,7 @@ def look_up(quote: TdxQuote, info: TcbInfo) -> Standing:
 
     version, generation = quote.tee_tcb_svn[:2]
     if generation:
-        name = f"TDX_{generation:02X}"
-        listed = [level for module in info.modules if module.id.upper() == name for level in module.levels]
+        name, listed = _module_levels(generation, info)
         matched.append(next((level for level in listed if version >= level.tcb.isvsvn), None))
         if matched[-1] is None:
             wanted = f"needs {listed[-1].tcb.isvsvn}" if listed else "which Intel does not list"
@@ -80,6 +87,33 @@ def look_up(quote: TdxQuote, info: TcbInfo) -> Standing:
     status = max((level.status for level in levels), key=get_args(TcbStatus).index)
     advisories = sorted({advisory for level in levels for advisory in level.advisory_ids})
     return Standing(status, tuple(advisories))
+
+
+def _module_levels(generation: int, info: TcbInfo) -> tuple[str, list[_Level]]:
+    name = f"TDX_{generation:02X}"
+    return name, [level for module in info.modules if module.id.upper() == name for level in module.levels]
+
+
+def outdated_since(quote: TdxQuote, info: TcbInfo, qe_identity: IntelDocument) -> int | None:
+    """When the first of the platform, the TDX module and the quoting enclave became outdated, if any has."""
+    parts = [(qe_identity.levels, [quote.qe_svn >= level.tcb.isvsvn for level in qe_identity.levels])]
+    for svn in (quote.tee_tcb_svn, quote.current_tee_tcb_svn):
+        running = replace(quote, tee_tcb_svn=svn)
+        parts.append((info.levels, [not any(_too_old(running, level.tcb)) for level in info.levels]))
+        if svn[1]:
+            levels = _module_levels(svn[1], info)[1]
+            parts.append((levels, [svn[0] >= level.tcb.isvsvn for level in levels]))
+    if not all(any(reached) for _, reached in parts):
+        return None
+    matched = [(levels[reached.index(True)], levels) for levels, reached in parts]
+    dates = [_superseded(level, levels) for level, levels in matched if level.status.startswith("OutOfDate")]
+    return min(dates) + _ENFORCED_AFTER if dates else None
+
+
+def _superseded(level: _Level, levels: list[_Level]) -> int:
+    """Intel re-dates a level for as long as it is current, so a successor's date alone can be too late."""
+    successors = (other.date.timestamp() for other in levels if other.date > level.date)
+    return int(min([level.date.timestamp() + _LONGEST_BETWEEN_UPDATES, *successors]))
 
 
 def _too_old(quote: TdxQuote, wanted: _Versions) -> Iterator[str]:

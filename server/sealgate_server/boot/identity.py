@@ -1,12 +1,12 @@
 """The keys of one boot, which never leave memory, and the identity that states them."""
 
 import os
+import site
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from sealgate import __version__
-from sealgate.collect import sdk
 from sealgate.log.notes import Signer
 from sealgate.protocol import binding
 from sealgate.protocol.identity import Identity, PublicKeys
@@ -14,12 +14,20 @@ from sealgate.protocol.wrapping import WrappingKey
 from sealgate_server import engine
 from sealgate_server.certificates import SelfSigned, self_signed
 from sealgate_server.config.engine import EngineSettings
-from sealgate_server.config.server import ServerConfig
+from sealgate_server.config.server import HardwareConfig, ServerConfig
 
 _SWAPS = Path("/proc/swaps")
 
 # These choose the code that this process runs, or write its TLS secrets to a file.
-_UNSAFE_VARIABLE_PREFIXES = ("LD_", "PYTHON", "OPENSSL_", "SSLKEYLOGFILE", "GCONV_PATH")
+_UNSAFE_VARIABLE_PREFIXES = (
+    "LD_",
+    "PYTHON",
+    "OPENSSL_",
+    "SSLKEYLOGFILE",
+    "GCONV_PATH",
+    "LOCPATH",
+    "GLIBC_TUNABLES",
+)
 _HARMLESS_VARIABLES = frozenset(
     {
         "PYTHONDONTWRITEBYTECODE",
@@ -41,8 +49,12 @@ def unsafe_settings(config: ServerConfig, environment: Mapping[str, str] = os.en
     unsafe = dict(engine.unsafe_settings(config.engine))
     if config.gateway.tls != "attested":
         unsafe["gateway.tls"] = config.gateway.tls
-    if config.hardware.sdk_python != sdk.IMAGE_PYTHON:
-        unsafe["hardware.sdk_python"] = _as_text(str(config.hardware.sdk_python))
+    # With a path or address of their own, an operator could have us read, overwrite or run anything.
+    for name, setting in config.hardware:
+        if name != "gpu_collector" and setting != HardwareConfig.model_fields[name].default:
+            unsafe[f"hardware.{name}"] = _as_text(str(setting))
+    if site.ENABLE_USER_SITE and os.access(user_site := site.getusersitepackages(), os.F_OK):
+        unsafe["python.user_site"] = _as_text(user_site)
     if _swap_is_on():
         unsafe["swap"] = "on"
     for name, value in environment.items():

@@ -59,9 +59,3 @@ def write_new(path: Path, data: bytes) -> None:
 
 def _exists(path: Path) -> InputError:
     return InputError(f"{printable(path)} exists already", next_step="Name a new file with --out.")
-
-
-def parse_nonce(text: str) -> bytes:
-    from sealgate_server.cli.evidence import _parse_nonce
-
-    return _parse_nonce(text)

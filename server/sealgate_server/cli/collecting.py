@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sealgate.errors import CouldNotCheck, InputError, printable
+from sealgate_server.cli.evidence import parse_nonce
 from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, print_json
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def collect(
 
     server = load_toml(ServerConfig, config) if config else None
     bundles.require_new(out)
-    attestation = _attestation(server, b"" if nonce is None else bundles.parse_nonce(nonce))
+    attestation = _attestation(server, b"" if nonce is None else parse_nonce(nonce))
     if no_endorsements:
         bundle = attestation.bundled(Endorsements(), int(time.time()))
     else:

@@ -28,7 +28,7 @@ def verify(
         ),
     ] = None,
     nonce: Annotated[
-        str | None, typer.Option(metavar="HEX", help="The nonce that loose evidence must have signed.")
+        str | None, typer.Option(metavar="HEX", help="The nonce that the evidence was collected with.")
     ] = None,
     policy: Annotated[
         Path | None, typer.Option(help="Judge by this policy and its roots, not by the baseline.")
@@ -43,7 +43,7 @@ def verify(
     findings = judge(
         read_files(paths),
         at=None if at is None else _parse_time(at),
-        nonce=None if nonce is None else _parse_nonce(nonce),
+        nonce=None if nonce is None else parse_nonce(nonce),
         policy=None if policy is None else load_policy(policy),
     )
     if as_json:
@@ -119,7 +119,7 @@ def _parse_time(text: str) -> int:
     return seconds
 
 
-def _parse_nonce(text: str) -> bytes:
+def parse_nonce(text: str) -> bytes:
     from sealgate.documents.model import parse_hex
 
     try:

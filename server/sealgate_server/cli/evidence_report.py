@@ -22,7 +22,7 @@ _TITLES = {
 }
 _ROW_NAMES = {"devices": "GPU", "switches": "SWITCH", "manifests": "RIM", "answers": "OCSP"}
 _BIT_FIELDS = ("td_attributes", "xfam", "guest_policy", "platform_info")
-_TIMES = ("not_before", "expires_at")
+_TIMES = ("not_before", "expires_at", "outdated_since")
 
 
 def as_document(findings: Findings) -> dict[str, object]:
@@ -59,6 +59,9 @@ def _dump(parts: dict[str, Document]) -> dict[str, dict[str, Any]]:
 
 
 def _rows(fields: dict[str, Any]) -> Iterator[str]:
+    if azure := fields.pop("azure", None):
+        pcrs = azure.pop("pcrs")
+        fields |= azure | {f"pcr{index}": value for index, value in pcrs.items()}
     listed = {
         f"{row}-{index}": each
         for name, row in _ROW_NAMES.items()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from sealgate.errors import InputError, printable
+from sealgate_server.cli.evidence import parse_nonce
 from sealgate_server.cli.output import JsonFlag, command_group
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def new(
         customer=customer,
         model=model,
         workload=workload,
-        nonce=None if nonce is None else bundles.parse_nonce(nonce),
+        nonce=None if nonce is None else parse_nonce(nonce),
         test_roots=test_roots,
         as_json=as_json,
     )

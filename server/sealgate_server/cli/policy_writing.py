@@ -11,13 +11,14 @@ from sealgate.documents.parsing import parse_toml
 from sealgate.errors import InputError, NotGenuine, printable
 from sealgate.evidence.claims import Claims
 from sealgate.evidence.roots import VENDOR_ROOTS, Roots
+from sealgate.inspection.judging import require_collected_for
 from sealgate.policy import Policy, load_policy, verify_bundle
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import propose_rule, rule_table
 from sealgate.policy.template import commented_policy
 from sealgate.policy.weaknesses import weaknesses
 from sealgate.protocol.bundle import Bundle
-from sealgate.protocol.collected import collected_challenge, names_no_model
+from sealgate.protocol.collected import names_no_model
 from sealgate.protocol.identity import Identity, parse_identity
 from sealgate.verify import checks
 from sealgate.verify.certificates import iso_time
@@ -40,8 +41,8 @@ def write_policy(
     identity = _with_model(parse_identity(bundle.identity), model)
     roots = _read_test_roots(test_roots) if test_roots else None
     claims = _verified(bundle, roots)
-    if nonce is not None and bundle.challenge != collected_challenge(nonce):
-        raise checks.REPORT_DATA.error(f"a bundle collected with nonce {nonce.hex()}", "another")
+    if nonce is not None:
+        require_collected_for(nonce, bundle)
     rule = propose_rule(identity, claims, customer=customer, workload=workload, at=bundle.issued_at)
     text = commented_policy(rule, claims, issued_at=bundle.issued_at, test_roots=roots)
     warnings = weaknesses(parse_toml(Policy, text, out), now=int(time.time()), for_broker=False)

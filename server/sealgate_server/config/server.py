@@ -2,13 +2,12 @@
 
 import re
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from sealgate.collect.hardware import GpuCollector
+from sealgate.collect.hardware import EVENT_LOG, METADATA_URL, TPM_DEVICE, TSM_DIR, GpuCollector
 from sealgate.collect.sdk import IMAGE_PYTHON
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
@@ -53,7 +52,10 @@ class BrokerLink(Document):
 
 
 class HardwareConfig(Document):
-    tsm_dir: RelativePath = Path("/sys/kernel/config/tsm/report")
+    tsm_dir: RelativePath = TSM_DIR
+    event_log: RelativePath = EVENT_LOG
+    tpm_device: RelativePath = TPM_DEVICE
+    metadata_url: Annotated[str, Field(pattern=r"^https?://[^\s/@?#]+/?$", max_length=256)] = METADATA_URL
     gpu_collector: GpuCollector = "nvml"
     sdk_python: RelativePath = IMAGE_PYTHON
 

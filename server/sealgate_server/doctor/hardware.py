@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from hashlib import sha512
 
 from sealgate.errors import SealgateError
-from sealgate.evidence.claims import CpuClaims, GpuClaims
+from sealgate.evidence.claims import GpuClaims
+from sealgate.evidence.types import Endorsements
 from sealgate.policy import checks, platform_checks
 from sealgate.policy.platform import appraise_baseline
 from sealgate.protocol import binding
-from sealgate.verify import snp, tdx
+from sealgate.verify.cpu import unverified_claims
 from sealgate_server.doctor.findings import Finding, Subject, failed, ok, warning
 
 # Under a label of their own, so that these reports are of no use to anyone.
@@ -20,11 +21,7 @@ _NVML_PROTECTED_PCIE = 1
 
 def cpu(subject: Subject) -> Iterator[Finding]:
     evidence = subject.hardware.cpu_evidence(REPORT_DATA)
-    claims: CpuClaims
-    if evidence.tee == "tdx":
-        claims = tdx.unverified_claims(evidence, None)
-    else:
-        claims = snp.unverified_claims(evidence, None)
+    claims = unverified_claims(evidence, Endorsements())
     # Only Intel's collateral can say how current TDX firmware is.
     failures = [
         each for each in appraise_baseline(claims, None) if each.id != platform_checks.TDX_TCB_LEVEL.id
@@ -35,7 +32,8 @@ def cpu(subject: Subject) -> Iterator[Finding]:
         else:
             yield failed(failure)
     if not failures:
-        yield ok(f"{evidence.tee.upper()} makes reports, and debugging is off")
+        route = " through Azure's vTPM" if evidence.azure else ""
+        yield ok(f"{evidence.tee.upper()} makes reports{route}, and debugging is off")
 
 
 def gpus(subject: Subject) -> Iterator[Finding]:

@@ -1,0 +1,137 @@
+"""The grace period and the workload binding, on real machines."""
+
+import json
+import tomllib
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from pydantic import ValidationError
+
+from sealgate.errors import InputError
+from sealgate.evidence.claims import Claims
+from sealgate.evidence.types import CpuEvidence
+from sealgate.inspection import judge, read_files
+from sealgate.policy.platform import PlatformRule, appraise_platform, rule_for
+from sealgate.policy.rules import Policy, Rule
+from sealgate.policy.template import commented_policy
+from sealgate.simulate import pcs, tdx
+from sealgate.verify.tdx import verify_tdx
+from tests.support import needs
+from tests.support.attesting import REPORT_DATA
+from tests.support.minted import now, simulation
+
+ITEMS = {item["id"]: item for item in json.loads(needs.vectors("cpu", "manifest.json").read_text())["items"]}
+DAY = 86400
+
+
+def recorded(name):
+    at = ITEMS[name]["verify_at_unix"]
+    findings = judge(read_files([needs.vectors("cpu", name)]), at=at, nonce=None, policy=None)
+    return Claims(cpu=findings.claims["cpu"], simulated=False)
+
+
+def edited(rule, **tables):
+    table = rule.model_dump(mode="json")
+    return PlatformRule.model_validate(
+        table | {name: keys and table[name] | keys for name, keys in tables.items()}
+    )
+
+
+def failed(rule, claims, at=0):
+    return [failure.id for failure in appraise_platform(rule, claims, at=at)]
+
+
+def test_a_real_advisory_stops_nothing_for_thirty_days():
+    """One quote, under evaluations 17 and 18. The later names 2024-11-13, and came out a year after."""
+    rule, after = rule_for(recorded("tdx-23"), "trust-guest-root"), recorded("tdx-22")
+    since = int(datetime(2025, 11, 13, tzinfo=UTC).timestamp())
+    assert (after.cpu.tcb_status, after.cpu.outdated_since) == ("OutOfDate", since)
+    for each in (rule, rule_for(after, "trust-guest-root")):
+        assert failed(each, after, since + 30 * DAY - 1) == []
+        assert failed(each, after, since + 30 * DAY) == ["cpu.tcb-outdated"]
+    assert failed(edited(rule, tdx={"tcb_grace": "60d"}), after, since + 59 * DAY) == []
+    assert failed(edited(rule, tdx={"tcb_grace": 0}), after, since - DAY) == ["cpu.tcb-outdated"]
+
+
+@pytest.mark.parametrize("status", ["OutOfDateConfigurationNeeded", "Revoked", "SWHardeningNeeded"])
+def test_grace_excuses_nothing_but_age(status):
+    claims = recorded("tdx-22")
+    rule = rule_for(claims, "trust-guest-root")
+    worse = claims.model_copy(update={"cpu": claims.cpu.model_copy(update={"tcb_status": status})})
+    assert failed(rule, worse, claims.cpu.outdated_since) == ["cpu.tcb-outdated"]
+
+
+@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize("part", ["platform", "module", "quoting enclave"])
+@pytest.mark.parametrize(("last_current", "checks"), [(550, []), (800, ["cpu.tcb-outdated"])])
+def test_a_new_date_on_the_current_level_gives_older_firmware_no_second_grace(
+    version, part, last_current, checks
+):
+    today = datetime.now(UTC)
+    info, identity = pcs.tcb_info(today), pcs.qe_identity(today)
+    for levels in (info["tcbLevels"], info["tdxModuleIdentities"][0]["tcbLevels"], identity["tcbLevels"]):
+        for level, age in zip(levels, (370, last_current), strict=True):
+            level["tcbDate"] = f"{today - timedelta(days=age):%Y-%m-%d}T00:00:00Z"
+    collateral = pcs.mint_collateral(simulation(), tcb_info_changes=info, qe_identity_changes=identity)
+    quote = tdx.mint_quote(
+        tdx.mint_pck(simulation(), cpu_svn=tdx.OUTDATED_CPU_SVN if part == "platform" else tdx.CPU_SVN),
+        REPORT_DATA,
+        version=version,
+        tee_tcb_svn=bytes([tdx.TEE_TCB_SVN[0] - (part == "module")]) + tdx.TEE_TCB_SVN[1:],
+        qe_svn=tdx.QE_SVN - (part == "quoting enclave"),
+    )
+    cpu = verify_tdx(CpuEvidence(tee="tdx", report=quote), collateral, roots=simulation().roots, at=now())
+    claims = Claims(cpu=cpu, simulated=True)
+    assert cpu.tcb_status == "OutOfDate"
+    assert failed(rule_for(claims, "trust-guest-root"), claims, now()) == checks
+
+
+@pytest.mark.parametrize("workload", ["measured-image", "init-data"])
+def test_on_aws_only_firmware_is_measured(workload):
+    with pytest.raises(InputError, match="only the firmware"):
+        rule_for(recorded("snp-08"), workload)
+    assert not rule_for(recorded("snp-08"), "trust-guest-root").snp.measurement_covers_kernel
+
+
+@pytest.mark.parametrize(
+    ("name", "tables", "message"),
+    [
+        ("snp-01", {"snp": {"measurement_covers_kernel": False}}, "Google Cloud"),
+        ("tdx-08", {"tdx": {"rtmr0": None}}, "rtmr0"),
+        ("az-01", {"azure": None}, "only the firmware"),
+        ("az-05", {"azure": None}, "only the firmware"),
+        (
+            "az-01",
+            {"azure": {"pcrs": {"4": "11" * 32}}, "snp": {"measurement_covers_kernel": True}},
+            "azure.pcrs",
+        ),
+        ("az-05", {"azure": {"pcrs": dict.fromkeys(range(16), "00" * 32)}}, "4 not zero"),
+        ("az-05", {"azure": {"pcrs": {"23": "11" * 32}}}, "15"),
+        ("az-01", {"snp": {"vmpl": 2}}, "must be 0"),
+    ],
+)
+def test_a_rule_that_does_not_bind_its_workload(name, tables, message):
+    rule = rule_for(recorded(name), "measured-image")
+    with pytest.raises(ValidationError, match=message):
+        edited(rule, **tables)
+
+
+def test_a_written_azure_rule_reads_back():
+    claims = recorded("az-05")
+    rule = Rule.model_validate({**dict(rule_for(claims, "measured-image")), "model": "ab" * 32})
+    text = commented_policy(rule, claims, issued_at=0, test_roots=None)
+    assert Policy.model_validate(tomllib.loads(text)).allow == (rule,)
+    assert "td_attributes = 0x10000000" in text
+
+
+def test_init_data_on_azure_is_in_pcr_8():
+    assert failed(rule_for(recorded("az-02"), "init-data"), recorded("az-02")) == []
+    with pytest.raises(InputError, match=r"azure\.pcrs\.8"):
+        rule_for(recorded("az-01"), "init-data")
+
+
+def test_a_rule_is_for_azure_or_for_elsewhere():
+    claims = recorded("az-01")
+    rule = rule_for(claims, "trust-guest-root")
+    direct = claims.model_copy(update={"cpu": claims.cpu.model_copy(update={"azure": None})})
+    assert failed(rule, direct) == failed(edited(rule, azure=None), claims) == ["cpu.tee"]
