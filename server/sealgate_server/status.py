@@ -7,6 +7,8 @@ from enum import StrEnum
 
 from sealgate.errors import SealgateError
 
+CERTIFICATE_FILE = "tls.crt"  # in the state folder
+
 
 class Stage(StrEnum):
     STARTING = "starting"
@@ -36,18 +38,25 @@ def lease_clock() -> float:
 @dataclass
 class Status:
     served_name: str
-    model_digest: str
+    model_digest: str  # empty for a baseline's dummy weights
     simulated: bool
     stage: Stage = Stage.STARTING
+    is_baseline: bool = False  # `sealgate baseline`: nothing is attested or confidential
     error: SealgateError | None = None  # why the last attestation or start failed; holds no secret
     upstream: Upstream | None = None
     lease_ends: float | None = None  # on `lease_clock`; infinite for a lease that lasts the boot
     stage_seconds: dict[Stage, float] = field(default_factory=dict)  # each stage's latest duration
     attestations: Counter[str] = field(default_factory=Counter)  # by "granted" or a `Kind` value
+    attestation_seconds: float | None = None  # of the latest that was granted
+    gpu_modes: tuple[str, ...] = ()  # each GPU's CC mode
     failed_checks: Counter[str] = field(default_factory=Counter)  # by check id
     adaptations: dict[str, bool] = field(default_factory=dict)  # read back from the engine
     attestation_document: bytes | None = None  # JSON: the current bundle and grant
     requests: Counter[str] = field(default_factory=Counter)  # by tenant; the audit log drains it
+
+    def caveats(self) -> dict[str, bool]:
+        """For every report. No server says that it is confidential, since only its evidence can show that."""
+        return {"simulated": self.simulated} | ({"confidential": False} if self.is_baseline else {})
 
     def ready_upstream(self) -> Upstream | None:
         """The engine, if requests may be sent to it at this moment."""

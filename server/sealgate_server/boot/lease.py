@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sealgate.errors import Refusal, SealgateError, refusal
+from sealgate.evidence.types import GpuEvidence
 from sealgate.protocol.records import Answered, Stopped
 from sealgate_server.boot.attester import Attester, Release, Round
 from sealgate_server.boot.backoff import Backoff
@@ -29,6 +30,13 @@ class Tenure:
     model_key: bytes = field(repr=False)
     has_gpus: bool
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def _gpu_modes(gpu: GpuEvidence | None, *, simulated: bool) -> tuple[str, ...]:
+    if gpu is None:
+        return ()
+    real = "devtools" if gpu.state.devtools_mode else "protected-pcie" if gpu.state.protected_pcie else "on"
+    return ("simulated" if simulated else real,) * len(gpu.devices)
 
 
 class LeaseKeeper:
@@ -115,12 +123,14 @@ class LeaseKeeper:
         status.attestations["granted"] += 1
         status.lease_ends = ends
         status.simulated |= simulated
+        status.attestation_seconds = lease_clock() - asked_at
+        gpu = release.published.bundle.evidence.gpu
+        status.gpu_modes = _gpu_modes(gpu, simulated=status.simulated)
         status.attestation_document = release.published.to_json()
         if status.error is self._last_error:
             status.error = None
         _log.info("lease granted", extra={"fields": {"seconds": lease.seconds}})
         if self._tenure is None:
-            gpu = release.published.bundle.evidence.gpu
             self._tenure = Tenure(release.model_key, has_gpus=bool(gpu and gpu.devices))
             self._began.set()
         return asked_at + (lease.renew_every or math.inf)
