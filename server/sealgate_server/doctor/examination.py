@@ -5,7 +5,7 @@ from pathlib import Path
 from sealgate.documents.parsing import load_toml
 from sealgate.errors import InputError, SealgateError
 from sealgate_server.config.server import ServerConfig
-from sealgate_server.doctor import broker, hardware, resources, settings
+from sealgate_server.doctor import broker, hardware, resources, settings, tuning
 from sealgate_server.doctor.findings import Finding, Probe, Skipped, Subject, ok, problems
 from sealgate_server.doctor.report import Report
 
@@ -23,6 +23,8 @@ PROBES: dict[str, Probe] = {
     "state": resources.state,
     "swap": settings.swap,
     "unsafe": settings.unsafe,
+    "tuning": tuning.engine,
+    "baseline": tuning.baseline,
 }
 
 
