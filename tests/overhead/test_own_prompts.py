@@ -52,6 +52,7 @@ def test_each_use_of_a_prompt_starts_differently_and_keeps_the_rest(load):
     ("line", "message"),
     [
         ("secret", "line 3 is not JSON"),
+        ("```", "line 3 is not JSON: remove the Markdown fence"),
         ('"secret"', "line 3 is not a JSON object"),
         ('{"text": "secret"}', "line 3 must have either `prompt` or `messages`"),
         ('{"prompt": "secret", "max_tokens": 0}', "line 3: `max_tokens`"),
@@ -59,7 +60,7 @@ def test_each_use_of_a_prompt_starts_differently_and_keeps_the_rest(load):
         ('{"prompt": "secret \\ud800"}', "line 3"),
         ("[" * 100_000, "line 3 is nested too deeply"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_line_is_named_and_not_quoted(load, line, message):
     with pytest.raises(InputError, match=message) as error:

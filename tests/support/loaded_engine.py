@@ -21,7 +21,40 @@ from tests.support.gateway import listening
 TEMPLATE = ("<start>", "system", "Be", "brief.", "<end>", "<start>", "user")
 BLOCK_TOKENS = 4  # the prefix cache holds whole blocks
 
-_ANSWERS = {"/v1/chat/completions": paced._Chat, "/v1/completions": paced._Completion}
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+@dataclass
+class _Answer:
+    body: dict
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int = 0
+
+    def document(self, text, *, last):
+        chat, streamed = "messages" in self.body, self.body.get("stream")
+        message = {"delta" if streamed else "message": {"role": "assistant", "content": text}}
+        choice = {
+            "index": 0,
+            "finish_reason": "length" if last else None,
+            **(message if chat else {"text": text}),
+        }
+        kind = ("chat.completion.chunk" if streamed else "chat.completion") if chat else "text_completion"
+        return {"id": "1", "object": kind, "created": 0, "model": self.body.get("model"), "choices": [choice]}
+
+    def usage(self):
+        return {
+            "prompt_tokens": self.input_tokens,
+            "completion_tokens": self.output_tokens,
+            "total_tokens": self.input_tokens + self.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+
+    def closing(self):
+        events = [last := self.document("", last=True)]
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            events.append(last | {"choices": [], "usage": self.usage()})
+        return b"".join(map(paced._data, events)) + b"data: [DONE]\n\n"
 
 
 @dataclass
@@ -40,6 +73,7 @@ class LoadedEngine(paced.PacedEngine):
     context_length: int = 1 << 20
     max_running: int | None = None  # further requests wait
     longest_token: int = 100  # letters; a longer word is several tokens
+    stops_after: int | None = None  # output tokens, whatever the request asks for
     takes_token_ids: bool = True
     refused_fields: tuple = ()
 
@@ -61,13 +95,14 @@ class LoadedEngine(paced.PacedEngine):
             return await paced._whole(send, 200, self.setup.to_json())
         if path in (self.routes or {}):
             return await paced._whole(send, 200, orjson.dumps(self.routes[path]))
-        if path not in _ANSWERS:
+        if path not in (_CHAT, _COMPLETIONS):
             return await super()._answer(path, body, send)
         arrived = time.perf_counter()
-        tokens, answer = self._tokenize(body), _ANSWERS[path](body, self.tokens)
-        if problem := self._problem(body, len(tokens) + len(answer.pieces)):
+        tokens, asked = self._tokenize(body), body.get("max_completion_tokens") or body.get("max_tokens")
+        answer = _Answer(body, len(tokens), self.stops_after or asked or self.tokens)
+        if problem := self._problem(body, len(tokens) + answer.output_tokens):
             return await paced._whole(send, 400, orjson.dumps({"error": {"message": problem}}))
-        answer.prompt_tokens, answer.cached = len(tokens), self._look_up(body.get("cache_salt"), tokens)
+        answer.cached_tokens = self._look_up(body.get("cache_salt"), tokens)
         if self.max_running and not self._slots:
             self._slots = asyncio.Semaphore(self.max_running)
         async with self._slots or nullcontext():
@@ -112,22 +147,24 @@ class LoadedEngine(paced.PacedEngine):
                 due += seconds_at(tokens, self._running) / steps
                 await asyncio.sleep(max(0, due - time.perf_counter()))
 
-        async def emit(events):
+        async def emit(index):
             if streamed:
-                await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+                event = paced._data(answer.document(paced.WORDS[index % len(paced.WORDS)], last=False))
+                await send({"type": "http.response.body", "body": event, "more_body": True})
 
         if streamed := answer.body.get("stream"):
             headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-        uncached = answer.prompt_tokens - answer.cached
+        uncached = answer.input_tokens - answer.cached_tokens
         await work(self.ttft, uncached, steps=1 + int(self.ttft(uncached, 1) / 0.01))
-        await emit([*answer.opening(), *answer.token(answer.pieces[0])])
-        for piece in answer.pieces[1:]:
-            await work(self.token_time, answer.prompt_tokens)
-            await emit(answer.token(piece))
-        if not streamed:
-            return await paced._whole(send, 200, orjson.dumps(answer.whole()))
-        return await send({"type": "http.response.body", "body": b"".join(answer.closing())})
+        await emit(0)
+        for index in range(1, answer.output_tokens):
+            await work(self.token_time, answer.input_tokens)
+            await emit(index)
+        if streamed:
+            return await send({"type": "http.response.body", "body": answer.closing()})
+        whole = answer.document(paced.text_of(answer.output_tokens), last=True) | {"usage": answer.usage()}
+        return await paced._whole(send, 200, orjson.dumps(whole))
 
 
 @contextmanager

@@ -7,6 +7,12 @@ from collections.abc import Iterator
 from sealgate.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have a BOM in the middle
+_SLIPS = {
+    "```": "remove the Markdown fence",
+    "//": "remove the comment",
+    "#": "remove the comment",
+    "\u201c": "it has curly quotes",
+}
 
 
 def json_objects(text: str, source: object) -> Iterator[tuple[str, dict[str, object]]]:
@@ -17,7 +23,8 @@ def json_objects(text: str, source: object) -> Iterator[tuple[str, dict[str, obj
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(f"{source}: line {error.lineno} is not JSON: {error.msg}") from None
+            reason = next((it for sign, it in _SLIPS.items() if text.startswith(sign, error.pos)), error.msg)
+            raise InputError(f"{source}: line {error.lineno} is not JSON: {reason}") from None
         except (RecursionError, ValueError):
             raise InputError(f"{source}: line {line} is nested too deeply, or has a huge number") from None
         for index, each in enumerate(value if isinstance(value, list) else [value], 1):

@@ -22,6 +22,8 @@ def load_run(path: Path) -> Run:
         if parts and (found := _mixed(parts[0], part)):
             raise InputError(f"{place} differs from the first result in {path}: {'; '.join(map(str, found))}")
         parts.append(part)
+    if not parts:
+        raise InputError(f"{path} is empty, or has no .json or .jsonl file")
     # A copy of a file would pass for a repeat that agrees perfectly.
     repeats = {(each.load, *each.means.items()): each for part in parts for each in part.repeats}
     if not any(repeat.completed for repeat in repeats.values()):

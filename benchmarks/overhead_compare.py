@@ -1,0 +1,210 @@
+"""Whether `sealgate bench` measures truly.
+
+    .venv/bin/python benchmarks/overhead_compare.py [slowdowns] [clients] [sglang] [--rounds N]
+
+slowdowns  A test engine is slowed by 0, 5 and 20%, and `compare` must recover that within 2 points.
+clients    On that engine, whose pace is steady, `bench run` must agree with SGLang's own client within 5%.
+sglang     So it must on real SGLang on the CPU, where a run against itself must show no significant overhead.
+
+The runs take turns, a repeat at a time. Nothing here is a measurement of confidential computing.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import quantiles
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for tests.support
+
+from sealgate_server.overhead.endpoint import connect
+from sealgate_server.overhead.filler import calibrate
+from sealgate_server.overhead.loading import load_run
+from sealgate_server.overhead.result import Load
+from sealgate_server.overhead.runs import LATENCY, THROUGHPUT, TOKEN_TIME, TTFT, values
+from tests.support.cli import sealgate_json
+from tests.support.sglang import small_model, use_engine_cache
+from tests.support.stock_sglang import stock_sglang
+
+SLOWDOWNS = (0, 5, 20)
+METRICS = (THROUGHPUT, TTFT, TOKEN_TIME, LATENCY)
+INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS, CONCURRENCY = 96, 16, 2, (1, 2)
+
+# One process for all runs of SGLang's client, whose imports take longer than a run.
+_CLIENT_LOOP = """
+import json, os, runpy, sys
+done = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+for line in sys.stdin:
+    sys.argv[1:] = json.loads(line)
+    runpy.run_module("sglang.benchmark.server_traffic", run_name="__main__")
+    print(file=done, flush=True)
+"""
+
+
+def bench(*arguments: object) -> dict:
+    code, document = sealgate_json("bench", *arguments)
+    assert code == 0, document
+    return document
+
+
+def measure(url: str, folder: Path, name: object, *options: object) -> None:
+    folder.mkdir(exist_ok=True)
+    bench("run", url, "--out", folder / f"{name}.json", "--repeats=1", *options)
+
+
+def more_time(figures: dict) -> float:
+    """Percent, for throughput too."""
+    return (
+        figures["overhead_percent"]
+        if "overhead_percent" in figures
+        else 1e4 / figures["retained_percent"] - 100
+    )
+
+
+def verdict(target: str, met: bool) -> bool:
+    print(f"  Target: {target}. {'Met' if met else 'MISSED'}.", flush=True)
+    return met
+
+
+@contextmanager
+def loaded_engine(slowdown: float) -> Iterator[str]:
+    speed = "--first-token-seconds=0.15", "--prefill-token-seconds=0.0001", "--token-seconds=0.01"
+    command = [sys.executable, "-m", "tests.support.loaded_engine", f"--slowdown={slowdown / 100}", *speed]
+    with subprocess.Popen(command, cwd=sys.path[0], stdout=subprocess.PIPE, text=True) as engine:
+        try:
+            yield engine.stdout.readline().strip()
+        finally:
+            engine.kill()
+
+
+def slowdowns(folder: Path, rounds: int) -> bool:
+    options = "--input-tokens=200,2000", "--output-tokens=24", "--concurrency=1,4", "--requests=4"
+    with ExitStack() as stack:
+        urls = {str(name): stack.enter_context(loaded_engine(name or 0)) for name in (None, *SLOWDOWNS)}
+        for turn in range(rounds):
+            for name, url in urls.items():
+                measure(url, folder / name, turn, *options)
+    errors = []
+    print("More time, in percent, over all loads (and at the load that is furthest off):")
+    for slowdown in SLOWDOWNS:
+        compared, cells = bench("compare", folder / "None", folder / str(slowdown)), []
+        for metric in (each.key for each in METRICS):
+            worst = max(
+                (more_time(load[metric]) for load in compared["loads"]), key=lambda it: abs(it - slowdown)
+            )
+            errors.append(abs(worst - slowdown))
+            cells.append(f"{metric} {more_time(compared['overall'][metric]):+.1f} ({worst:+.1f})")
+        print(f"  slowed by {slowdown:2}%: {', '.join(cells)}")
+    return verdict(f"within 2 points at every load; the largest error is {max(errors):.1f}", max(errors) <= 2)
+
+
+async def chats_for(url: str) -> list[dict]:
+    """The chats that `bench run` would send, so that the clients differ and their requests do not."""
+    async with connect(url, None, None) as endpoint:
+        filler = await calibrate(endpoint)
+    load = Load(input_tokens=INPUT_TOKENS, output_tokens=OUTPUT_TOKENS)
+    return [filler.prompt(load, index).content | {"max_tokens": OUTPUT_TOKENS} for index in range(REQUESTS)]
+
+
+@contextmanager
+def sglang_client(folder: Path, url: str) -> Iterator[Callable[[int], None]]:
+    # The client imports `datasets` for data sets that are not used here.
+    (folder / "datasets.py").write_text("load_dataset = None\n")
+    chats = asyncio.run(chats_for(url))
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "HF_HUB_OFFLINE": "1"}
+    command, log = [use_engine_cache(), "-c", _CLIENT_LOOP], folder / "client.log"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, cwd=folder, env=environment, stderr=errors, **pipes) as client,
+    ):
+
+        def run(concurrency: int) -> None:
+            salted = (json.dumps(chat | {"cache_salt": secrets.token_hex(8)}) for chat in chats)
+            (folder / "prompts").write_text("\n".join(salted))
+            arguments = [
+                *("--backend=sglang-oai-chat", f"--base-url={url}", f"--tokenizer={small_model()}"),
+                *("--dataset-name=openai", "--dataset-path=prompts", f"--num-prompts={REQUESTS}"),
+                *(f"--max-concurrency={concurrency}", "--warmup-requests=0", "--disable-tqdm"),
+                *("--output-file=sglang.jsonl", "--output-details"),
+            ]
+            print(json.dumps(arguments), file=client.stdin, flush=True)
+            assert client.stdout.readline(), log.read_text()
+
+        yield run
+
+
+def agreement(folder: Path, url: str, rounds: int) -> bool:
+    """Each run of their client is set against the mean of ours just before and after it."""
+    options = f"--input-tokens={INPUT_TOKENS}", f"--output-tokens={OUTPUT_TOKENS}", f"--requests={REQUESTS}"
+    with sglang_client(folder, url) as their_client:
+        for turn in range(rounds):
+            first, second = ("a", "b") if turn % 2 else ("b", "a")
+            for concurrency in CONCURRENCY:
+                ours = f"{turn:03}-{concurrency}", *options, f"--concurrency={concurrency}"
+                measure(url, folder / first, *ours)
+                their_client(concurrency)
+                measure(url, folder / second, *ours)
+    a, b, theirs = (list(load_run(folder / name).by_load().values()) for name in ("a", "b", "sglang.jsonl"))
+    medians = []
+    print("`bench run` against SGLang's client, in percent: the median of the rounds (and their quartiles)")
+    for concurrency, *runs in zip(CONCURRENCY, a, b, theirs, strict=True):
+        cells = []
+        for metric in METRICS:
+            figures = zip(*(values(repeats, metric) for repeats in runs), strict=True)
+            low, median, high = quantiles(
+                [100 * ((x + y) / 2 / z - 1) for x, y, z in figures], method="inclusive"
+            )
+            medians.append(abs(median))
+            cells.append(f"{metric.key} {median:+.1f} ({low:+.1f} to {high:+.1f})")
+        print(f"  {concurrency} at once: {', '.join(cells)}")
+    return verdict(f"within 5% at every load; the largest gap is {max(medians):.1f}%", max(medians) <= 5)
+
+
+def clients(folder: Path, rounds: int) -> bool:
+    with loaded_engine(0) as url:
+        return agreement(folder, url, rounds)
+
+
+def sglang(folder: Path, rounds: int) -> bool:
+    with stock_sglang(folder) as url:
+        agrees = agreement(folder, url, rounds)
+    itself = bench("compare", folder / "a", folder / "b")
+    assert all(warning.startswith("Could not check") for warning in itself["warnings"]), itself["warnings"]
+    print("A run against itself, in percent, with 95% intervals:")
+    for metric in METRICS:
+        figures = itself["overall"][metric.key]
+        low, high = (end - 100 * (not metric.is_time) for end in figures["interval"])
+        print(f"  {metric.key} {100 * (figures['on'] / figures['off'] - 1):+.1f} ({low:+.1f} to {high:+.1f})")
+    return verdict("no significant overhead", itself["significant"] == []) and agrees
+
+
+def main() -> None:
+    parts = {"slowdowns": (slowdowns, 3), "clients": (clients, 3), "sglang": (sglang, 12)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument(
+        "--rounds", type=int, choices=range(2, 1000), metavar="N", help="default: 3, 3 and 12"
+    )
+    arguments = parser.parse_args()
+    if not set(arguments.parts) <= parts.keys():
+        parser.error(f"the parts are {', '.join(parts)}")
+    met = []
+    for name in arguments.parts or parts:
+        part, rounds = parts[name]
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            met.append(part(Path(folder), arguments.rounds or rounds))
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
