@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from email.utils import formatdate
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -66,6 +67,22 @@ def tls_context(certificate_pem: bytes, key_pem: bytes) -> ssl.SSLContext:
     return context
 
 
+class _HeadHolder:
+    """Stands in for a request's transport, so that the head and the first bytes take one system call."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        self._transport = cycle.transport
+        self._head = b""
+        self.is_closing, self.close = cycle.transport.is_closing, cycle.transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+        self._head = data
+
+
 class Peer:
     """`scope["peer"]`: what ASGI offers only at the cost of a task for each request and a turn per chunk."""
 
@@ -87,6 +104,10 @@ class Peer:
     def lost(self) -> None:
         if self._task:
             self._task.cancel()
+
+    def hold_head(self) -> None:
+        """Call just before starting an answer. Its head then goes out with the first bytes of its body."""
+        self._cycle.transport = cast(asyncio.Transport, _HeadHolder(self._cycle))
 
     def write(self, data: bytes) -> bool:
         """Send part of a started answer of unstated length. After False, await `catch_up`."""
@@ -182,8 +203,13 @@ class _Connection(HttpToolsProtocol):
         self._write_by = math.inf
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._peer = cycle.scope["peer"] = Peer(cycle)  # type: ignore[typeddict-unknown-key]
-        super()._start_asgi_task(cycle, app)
+        self._peer = Peer(cycle)
+        super()._start_asgi_task(cycle, partial(_with_peer, app, self._peer))
+
+
+def _with_peer(app: Callable[..., Any], peer: Peer, scope: dict[str, Any], *channels: object) -> Any:
+    """In a copy: the peer refers to uvicorn's scope, and such a cycle would wait for the collector."""
+    return app({**scope, "peer": peer}, *channels)
 
 
 class Listener:

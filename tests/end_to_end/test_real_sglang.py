@@ -3,12 +3,10 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,15 +17,16 @@ import pytest
 
 from tests.support import needs
 from tests.support.cli import sealgate_json
-from tests.support.gateway import eventually, free_ports
+from tests.support.gateway import eventually
 from tests.support.prometheus import prometheus
-from tests.support.running import demo, process, still_running
-from tests.support.sglang import small_model, use_engine_cache
+from tests.support.running import still_running
+from tests.support.sglang import use_engine_cache
+from tests.support.stock_sglang import stock_sglang
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(900)]
 
-# Put together here, so that this file and its bytecode do not hold them.
-WEIGHTS_MARKER, PROMPT_MARKER = ("-".join([kind, "marker", "5d1e9b"]) for kind in ("weights", "prompt"))
+# Put together here, so that this file and its bytecode do not hold it.
+PROMPT_MARKER = "-".join(["prompt", "marker", "5d1e9b"])
 GREEDY = {
     "messages": [{"role": "user", "content": "Explain in two sentences why the sky is blue."}],
     "temperature": 0,
@@ -35,70 +34,17 @@ GREEDY = {
 }
 
 
-def marked_model(folder):
-    """The real model, with the marker in the weights' header and in its config."""
-    shutil.copytree(small_model(), folder)
-    weights = (folder / "model.safetensors").read_bytes()
-    end = 8 + int.from_bytes(weights[:8], "little")
-    header = json.loads(weights[8:end])
-    header["__metadata__"]["note"] = WEIGHTS_MARKER
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + weights[end:])
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"note": WEIGHTS_MARKER}))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def plain_answer(tmp_path_factory):
-    """What SGLang says on the plain model, started by its own command and with no part of Sealgate."""
-    folder, (port,) = tmp_path_factory.mktemp("plain"), free_ports(1)
-    environment = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(folder),
-        "SGLANG_USE_CPU_ENGINE": "1",
-        "TORCHDYNAMO_DISABLE": "1",
-        "OMP_NUM_THREADS": "1",
-        "HF_HUB_OFFLINE": "1",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",
-    }
-    arguments = (
-        *("serve", f"--model-path={small_model()}", "--host=127.0.0.1", f"--port={port}"),
-        *("--device=cpu", "--attention-backend=torch_native", "--max-total-tokens=8192", "--sleep-on-idle"),
-    )
-    command, output = [use_engine_cache().with_name("sglang")], folder / "out"
-    with (
-        process(*arguments, command=command, output=output, env=environment) as engine,
-        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as http,
-    ):
-
-        def ready():
-            assert engine.poll() is None, output.read_text()
-            time.sleep(0.5)
-            with suppress(httpx2.TransportError):
-                return http.get("/ready").is_success
-
-        try:
-            eventually(ready, 400)
-            answer = http.post("/v1/chat/completions", json={"model": "plain", **GREEDY})
-        finally:
-            os.killpg(engine.pid, signal.SIGKILL)
+    with stock_sglang(tmp_path_factory.mktemp("plain")) as url:
+        body = {"model": "plain", **GREEDY}
+        answer = httpx2.post(f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=120)
     return answer.json()["choices"][0]["message"]["content"]
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    use_engine_cache()
-    folder = tmp_path_factory.mktemp("real")
-    model = marked_model(folder / "smol")
-    began = time.time()
-    with demo(folder / "demo", "--model", model, seconds=400) as running:
-        shutil.rmtree(model)
-        running.folder, running.began = folder, began
-        yield running
+@pytest.fixture
+def running(real_demo):
+    return real_demo
 
 
 def test_greedy_text_equals_that_of_sglang_on_the_plain_model(plain_answer, running):
@@ -168,7 +114,7 @@ def test_marker_text_in_weights_and_prompts_is_written_nowhere(running):
         map(str, places)
     )
     assert any(str(place).startswith("/dev/shm/sealgate-") for place in places)
-    secrets = [WEIGHTS_MARKER.encode(), PROMPT_MARKER.encode()]
+    secrets = [running.weights_marker.encode(), PROMPT_MARKER.encode()]
     assert [place for place, data in places.items() if any(secret in data for secret in secrets)] == []
 
 

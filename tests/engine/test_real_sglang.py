@@ -4,6 +4,7 @@ import pwd
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx2
 import psutil
@@ -13,6 +14,8 @@ from sealgate_server.config.engine import EngineConfig
 from sealgate_server.engine import settings
 from tests.engine.hosting import alive, chat, holds_plaintext, hosted
 from tests.support import needs
+from tests.support.clients import client_settings, python_client, run_client
+from tests.support.gateway import MODEL, running_gateway
 from tests.support.sglang import small_model, use_engine_cache
 
 # The first of these to run may have to install the engine.
@@ -28,6 +31,7 @@ def run_in_engine(code, home, *arguments, **variables):
 def test_sglang_accepts_the_gpu_arguments_and_knows_the_variables(tmp_path):
     config = EngineConfig(
         served_name="org/model",
+        embedding=True,
         context_length=4096,
         tool_call_parser="llama3",
         reasoning_parser="qwen3",
@@ -51,6 +55,8 @@ def test_sglang_accepts_the_gpu_arguments_and_knows_the_variables(tmp_path):
     expected = {
         "served_model_name": "org/model",
         "device": "cuda",
+        "is_embedding": True,
+        "disable_radix_cache": True,
         "context_length": 4096,
         "tool_call_parser": "llama3",
         "reasoning_parser": "qwen3",
@@ -95,44 +101,91 @@ def test_the_kernel_stand_in_hashes_with_murmur3_and_serves_only_the_cpu(tmp_pat
     assert "for the CPU engine only" in refused.stderr
 
 
-def test_it_serves_from_memory_as_another_user_on_loopback_and_leaves_nothing(as_root):
+@pytest.fixture(scope="module")
+def host():
+    """One start for the tests below. The last one stops it."""
+    if os.geteuid() != 0:
+        needs.missing("only root can run the engine as another user")
     use_engine_cache()
-    nobody = pwd.getpwnam("nobody").pw_uid
     without_ptrace = [needs.program("setpriv"), "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
-    config = EngineConfig(served_name="m", device="cpu")
-    with hosted(config, small_model(), without_ptrace) as host:
-        url, key = host.ready["url"], host.ready["api_key"]
-        assert host.ready["adaptations"] == {
-            "piecewise_graphs": False,
-            "overlap_scheduling": True,
-            "cc_copy_worker": False,
-            "no_multicast": True,
-        }
-        warden, *engine = host.below
-        assert len(engine) >= 3
-        assert {process.uids().effective for process in engine} == {nobody}
-        assert not any(map(holds_plaintext, [host, warden, *engine]))
-        assert not any(key in " ".join(process.cmdline()) for process in host.below)
-        sockets = [each for process in engine for each in process.net_connections()]
-        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    config = EngineConfig(served_name="m", device="cpu", tool_call_parser="qwen")
+    with hosted(config, small_model(), without_ptrace) as running:
+        yield running
 
-        def text(**fields):
-            return chat(url, key, max_tokens=10, **fields).json()["choices"][0]["message"]["content"]
 
-        assert "Paris" in text(temperature=0)
-        assert text(temperature=2, seed=1) == text(temperature=2, seed=1)
-        assert chat(url, "wrong").status_code == 401
-        headers = {"Authorization": f"Bearer {key}"}
-        weights = httpx2.post(f"{url}/get_weights_by_name", json={}, headers=headers, trust_env=False)
-        assert weights.status_code == 403
+LANGCHAIN = '''
+import json, sys
+from typing import Literal
+from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
 
-        # By inode, since a semaphore is mapped under a name that it no longer has.
-        maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in engine]
-        inodes = {int(inode) for inode in re.findall(r"(\d+) +/dev/shm/", "".join(maps))}
-        files = [Path(each.path) for each in os.scandir("/dev/shm") if each.inode() in inodes]
-        assert any(path.name.startswith("sglang_loads_") for path in files)
-        files.append(Path(engine[0].cwd()).parent)
-        host.stdin.close()
-        assert host.wait() == 0
-        assert not any(map(alive, host.below))
-        assert list(filter(os.path.lexists, files)) == []
+@tool
+def weather(city: Literal["Paris"]) -> str:
+    """Look up the weather."""
+    return "rain"
+
+model = ChatOpenAI(model=sys.argv[1], temperature=0, max_tokens=10, max_retries=0, stream_usage=True)
+first, *rest = model.stream("What is the capital of France?")
+whole = sum(rest, first)
+question = HumanMessage("What is the weather in Paris?")
+# So small a model writes a sound call only under a strict grammar.
+with_tool = model.bind_tools(
+    [weather], tool_choice="weather", strict=True, parallel_tool_calls=False, max_tokens=80
+)
+first, *rest = with_tool.stream([question])
+called = sum(rest, first)
+after = model.invoke([question, called, weather.invoke(called.tool_calls[0])], max_tokens=2)
+print(json.dumps([whole.text, whole.usage_metadata["output_tokens"], called.tool_calls, after.text]))
+'''
+
+
+def test_langchain_streams_and_calls_tools_through_the_gateway(host, tmp_path):
+    with running_gateway(tmp_path, SimpleNamespace(**host.ready)) as gateway:
+        told = client_settings(gateway.url, gateway.keys["alice"], gateway.ca_cert)
+        output = run_client(python_client("python"), "-c", LANGCHAIN, MODEL, cwd=tmp_path, **told)
+    text, output_tokens, (call,), after_the_result = json.loads(output)
+    assert "Paris" in text
+    assert 1 < output_tokens <= 10
+    assert (call["name"], call["args"]) == ("weather", {"city": "Paris"})
+    assert after_the_result
+
+
+def test_it_serves_from_memory_as_another_user_on_loopback_and_leaves_nothing(host):
+    nobody = pwd.getpwnam("nobody").pw_uid
+    url, key = host.ready["url"], host.ready["api_key"]
+    assert host.ready["limits"][0] == json.loads((small_model() / "config.json").read_text())["vocab_size"]
+    assert host.ready["adaptations"] == {
+        "piecewise_graphs": False,
+        "overlap_scheduling": True,
+        "cc_copy_worker": False,
+        "no_multicast": True,
+    }
+    warden, *engine = host.below
+    assert len(engine) >= 3
+    assert {process.uids().effective for process in engine} == {nobody}
+    assert not any(map(holds_plaintext, [host, warden, *engine]))
+    assert not any(key in " ".join(process.cmdline()) for process in host.below)
+    sockets = [each for process in engine for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+    def text(**fields):
+        return chat(url, key, max_tokens=10, **fields).json()["choices"][0]["message"]["content"]
+
+    assert "Paris" in text(temperature=0)
+    assert text(temperature=2, seed=1) == text(temperature=2, seed=1)
+    assert chat(url, "wrong").status_code == 401
+    headers = {"Authorization": f"Bearer {key}"}
+    weights = httpx2.post(f"{url}/get_weights_by_name", json={}, headers=headers, trust_env=False)
+    assert weights.status_code == 403
+
+    # By inode, since a semaphore is mapped under a name that it no longer has.
+    maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in engine]
+    inodes = {int(inode) for inode in re.findall(r"(\d+) +/dev/shm/", "".join(maps))}
+    files = [Path(each.path) for each in os.scandir("/dev/shm") if each.inode() in inodes]
+    assert any(path.name.startswith("sglang_loads_") for path in files)
+    files.append(Path(engine[0].cwd()).parent)
+    host.stdin.close()
+    assert host.wait() == 0
+    assert not any(map(alive, host.below))
+    assert list(filter(os.path.lexists, files)) == []

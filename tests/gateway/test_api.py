@@ -17,6 +17,7 @@ def test_chat(gateway):
     answer = gateway.openai().chat.completions.create(**HELLO, max_tokens=4)
     assert answer.choices[0].message.content == text_of(4)
     assert answer.usage.completion_tokens == 4
+    assert "metadata" not in answer.to_dict()
     assert answer._request_id.startswith("req_")
     assert gateway.status.requests == {"alice": 1}
 

@@ -71,8 +71,11 @@ def test_schemas_are_bounded(outcome):
         output = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
         return outcome(CHAT, HELLO | {"response_format": output})
 
-    references = [{"$ref": "#"}] * hazards.MAX_REFERENCES
+    references = [{"anyOf": [{"$ref": "#"}] * 1000}] * 2
     assert with_schema({"anyOf": references}) is None
     assert with_schema({"anyOf": references, "$ref": "#"}) == ("request_too_complex", None)
+    assert with_schema({"enum": [1] * 1001}) == ("request_too_complex", None)
+    assert with_schema({"anyOf": [{"enum": [1] * 1000}] * 19}) is None
+    assert with_schema({"anyOf": [{"enum": [1] * 1000}] * 20}) == ("request_too_complex", None)
     assert with_schema({"const": "x" * (hazards.MAX_SCHEMA_BYTES - 200)}) is None
     assert with_schema({"const": "x" * hazards.MAX_SCHEMA_BYTES}) == ("request_too_complex", None)

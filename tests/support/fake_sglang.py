@@ -138,7 +138,8 @@ def run_scheduler_process(args, port_args):
 
 
 def init_tokenizer_manager(args, port_args):
-    return SimpleNamespace(model_config=SimpleNamespace(token_id_vocab_size=VOCABULARY)), None
+    model_config = SimpleNamespace(token_id_vocab_size=VOCABULARY)
+    return SimpleNamespace(model_config=model_config, _validate_one_request=None), None
 
 
 def launch_server(args, init_tokenizer_manager_func, run_scheduler_process_func):

@@ -41,6 +41,7 @@ class PacedEngine:
     """An ASGI app. Tests may change its settings while it runs."""
 
     tokens: int = len(WORDS)  # unless the request sets a maximum
+    most_tokens: int | None = None  # whatever the request sets
     first_token_seconds: float = 0
     token_seconds: float = 0
     api_key: str | None = None
@@ -102,7 +103,7 @@ class PacedEngine:
         kind = {"/v1/chat/completions": _Chat, "/v1/completions": _Completion, "/v1/responses": _Response}[
             path
         ]
-        answer = kind(body, self.tokens)
+        answer = kind(body, self.tokens, self.most_tokens)
         if self.remember:
             key = hash((body.get("cache_salt"), answer.prompt))
             answer.cached = answer.prompt_tokens - 1 if key in self._cache else 0
@@ -151,7 +152,8 @@ def _data(document):
 
 
 def _embeddings(body):
-    inputs = [body["input"]] if isinstance(body["input"], str) else body["input"]
+    inputs = body["input"]
+    inputs = [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else inputs
     data = [
         {"embedding": [len(each), 0.5], "index": index, "object": "embedding"}
         for index, each in enumerate(inputs)
@@ -163,7 +165,7 @@ def _embeddings(body):
 class _Completion:
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body, default_tokens):
+    def __init__(self, body, default_tokens, most_tokens):
         self.body = body
         self.id = secrets.token_hex(16)
         self.created = int(time.time())
@@ -173,7 +175,7 @@ class _Completion:
         most = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
         self.tool = body["tools"][0] if body.get("tools") else None
         words = itertools.islice(itertools.cycle(WORDS), most or default_tokens)
-        self.pieces = TOOL_ARGUMENTS if self.tool else tuple(words)
+        self.pieces = TOOL_ARGUMENTS if self.tool else tuple(itertools.islice(words, most_tokens))
         self.finish = "tool_calls" if self.tool else "length" if most else "stop"
         self.choices = range(body.get("n", 1))
 

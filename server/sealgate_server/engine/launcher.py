@@ -45,10 +45,23 @@ def run_scheduler(server_args: Any, port_args: Any, *rest: Any, **options: Any) 
     run_scheduler_process(server_args, port_args, *rest, **options)
 
 
+def _refuse_prompts_without_tokens(manager: Any) -> None:
+    """They end the scheduler. Tokenizers drop some characters, so the gateway cannot tell from the text."""
+    validate = manager._validate_one_request  # an SGLang without it does not start
+
+    def validate_with_tokens(request: Any, input_ids: Any, *rest: Any, **options: Any) -> Any:
+        if input_ids is not None and len(input_ids) == 0:
+            raise ValueError("The prompt has no tokens.")
+        return validate(request, input_ids, *rest, **options)
+
+    manager._validate_one_request = validate_with_tokens
+
+
 def init_tokenizer_manager(*arguments: Any, **options: Any) -> Any:
     from sglang.srt.entrypoints import http_server
 
     managers = http_server.init_tokenizer_manager(*arguments, **options)
+    _refuse_prompts_without_tokens(managers[0])
     print(f"\n{VOCABULARY}{managers[0].model_config.token_id_vocab_size}", file=sys.stderr, flush=True)
     return managers
 

@@ -131,6 +131,7 @@ class EngineConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
+        del self._parser  # it refers back to us, and such a cycle would wait for the collector
         self._wake()
 
     def eof_received(self) -> None:
@@ -149,7 +150,7 @@ class EngineConnection(asyncio.Protocol):
                     self._wake()
             except Exception as error:
                 self._wake(error)
-        elif self.status:
+        elif self._unread or self.complete:  # a head alone is not worth a turn
             self._wake()
             if not self.complete and sum(map(len, self._unread)) > _MAX_UNREAD_BYTES:
                 self._transport.pause_reading()

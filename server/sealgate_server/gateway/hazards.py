@@ -14,6 +14,8 @@ MAX_SEQUENCES = 2048  # prompts times `n`
 # The grammar compiler runs in the scheduler's process. A chain of 20,000 references took it past 4 GiB.
 MAX_REFERENCES = 2000
 MAX_SCHEMA_BYTES = 512 << 10
+MAX_SCHEMA_ENTRIES = 20_000
+MAX_SCHEMA_WIDTH = 1000  # its time grows with the square of an object's optional properties
 # The engine tokenizes all of a prompt before it finds it too long. Real text has about 4 bytes a token.
 MAX_BYTES_PER_TOKEN = 32
 
@@ -57,13 +59,24 @@ def _check_schemas(fields: dict[str, Any], body: bytes) -> None:
     starts = _REFERENCE.findall(body)
     if starts.count(b"#") != len(starts):
         raise ApiError(400, "invalid_value", "A schema's `$ref` must start with `#`: nothing is fetched.")
-    if len(starts) > MAX_REFERENCES:
-        raise ApiError(400, "request_too_complex", f"The schemas have more than {MAX_REFERENCES:,} `$ref`.")
+    _at_most(MAX_REFERENCES, len(starts), "`$ref`")
+    schemas = [fields[name] for name in ("tools", "response_format", "text") if fields.get(name)]
     if len(body) > MAX_SCHEMA_BYTES:
-        schemas = [fields.get(name) for name in ("tools", "response_format", "text")]
-        if len(orjson.dumps(schemas)) > MAX_SCHEMA_BYTES:
-            message = f"The tools and the output's schema have more than {MAX_SCHEMA_BYTES:,} bytes."
-            raise ApiError(400, "request_too_complex", message)
+        _at_most(MAX_SCHEMA_BYTES, len(orjson.dumps(schemas)), "bytes")
+    entries = 0
+    while schemas:
+        inner = schemas.pop()
+        entries += len(inner)
+        _at_most(MAX_SCHEMA_WIDTH, len(inner), "entries in one object or array")
+        _at_most(MAX_SCHEMA_ENTRIES, entries, "entries")
+        values = inner.values() if isinstance(inner, dict) else inner
+        schemas += [value for value in values if isinstance(value, dict | list)]
+
+
+def _at_most(limit: int, found: int, what: str) -> None:
+    if found > limit:
+        message = f"The tools and the output's schema have more than {limit:,} {what}."
+        raise ApiError(400, "request_too_complex", message)
 
 
 def _check_length(prompts: list[str | list[int]], body: bytes, input_tokens: int) -> None:

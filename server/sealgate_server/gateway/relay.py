@@ -104,6 +104,7 @@ class _Call:
             if self._stream:
                 await exchange.send({"type": "http.response.body", "body": last})
             else:
+                self._peer.hold_head()
                 await exchange.send_json(200, last)
         finally:
             tenant.leave()
@@ -171,6 +172,7 @@ class _Call:
 
     async def _pass_events(self, request: Prepared, engine: EngineConnection) -> bytes:
         exchange = self._exchange
+        self._peer.hold_head()
         await exchange.start(200, _STREAM_HEADERS)
         kind = ResponsesStream if self._route is RESPONSES else EventStream
         stream = self._stream = kind(request, exchange, self._relay.status.served_name)

@@ -19,6 +19,7 @@ _USAGE_KEY = b'"usage":'
 _MAX_USAGE_BYTES = 4096
 _DECODER = json.JSONDecoder()
 _ABORTED = b'"finish_reason":"abort"'
+_WEIGHT_VERSIONS = b',"metadata":{"weight_version":'  # comes last, and does not fit OpenAI's type
 _MODEL = re.compile(rb'"model": ?("(?:[^"\\]|\\.)*")')
 
 
@@ -36,6 +37,8 @@ def checked_reply(route: Route, body: bytes, exchange: Exchange, served_name: st
             exchange.note_usage(_DECODER.raw_decode(text.lstrip())[0])
         except ValueError:
             raise engine_failed() from None
+    if (found := body.rfind(_WEIGHT_VERSIONS, -_MAX_USAGE_BYTES)) >= 0:
+        return body[:found] + b"}"
     # For embeddings, SGLang gives the model's folder as its name.
     if route is EMBEDDINGS and (name := _MODEL.match(body, max(0, body.rfind(b'"model":')))):
         view = memoryview(body)
