@@ -65,10 +65,11 @@ class GpuEvidence(Document):
 
     arch: GpuArch | None = None
     state: GpuState
-    devices: Annotated[tuple[DeviceEvidence, ...], Field(max_length=MAX_GPUS)]
-    switches: Annotated[tuple[DeviceEvidence, ...], Field(min_length=1, max_length=MAX_SWITCHES)] | None = (
-        None
-    )
+    devices: Annotated[tuple[DeviceEvidence, ...], Field(fail_fast=True, max_length=MAX_GPUS)]
+    switches: (
+        Annotated[tuple[DeviceEvidence, ...], Field(fail_fast=True, min_length=1, max_length=MAX_SWITCHES)]
+        | None
+    ) = None
 
 
 class Evidence(Document):
@@ -106,7 +107,8 @@ class Rims(Document):
     """NVIDIA's reference integrity manifests, as XML."""
 
     manifests: Annotated[
-        tuple[Annotated[Base64, Field(max_length=MAX_RIM_BYTES)], ...], Field(max_length=MAX_RIMS)
+        tuple[Annotated[Base64, Field(max_length=MAX_RIM_BYTES)], ...],
+        Field(fail_fast=True, max_length=MAX_RIMS),
     ]
 
 
@@ -114,7 +116,8 @@ class OcspAnswers(Document):
     """DER, on the certificates of the devices and of the manifests' signers."""
 
     answers: Annotated[
-        tuple[Annotated[Base64, Field(max_length=MAX_OCSP_BYTES)], ...], Field(max_length=MAX_OCSP_ANSWERS)
+        tuple[Annotated[Base64, Field(max_length=MAX_OCSP_BYTES)], ...],
+        Field(fail_fast=True, max_length=MAX_OCSP_ANSWERS),
     ]
 
 
