@@ -62,6 +62,7 @@ def test_real_certificates_verify(vendors, endorser, name, product):
     ],
 )
 def test_the_address_of_a_vcek(vendors, endorser, name, path, query):
+    """As in AMDESE/AMDSEV issue 285, where all 64 bytes of a Turin's chip id gave a 404."""
     report = publish(vendors, name, "nowhere")
     with failing("kds.bad-answer", "HTTP 404"):
         endorser.endorse(machine_of(report), NONCE)
@@ -118,7 +119,7 @@ def test_a_damaged_table_is_as_good_as_none(simulation, endorser):
 def test_a_masked_chip_id_passes_with_its_own_vcek_only(simulation, endorser):
     report = snp.mint_report(simulation, REPORT_DATA, mask_chip_id=True)
     machine = machine_of(report, {VCEK: snp.mint_vcek(simulation)})
-    assert verify(machine, endorser.endorse(machine, NONCE), simulation.roots).cpu.hardware_id == bytes(64)
+    assert verify(machine, endorser.endorse(machine, NONCE), simulation.roots).cpu.hardware_id == snp.CHIP_ID
     machine = machine_of(report, {VCEK: snp.mint_vcek(simulation, chip_id=b"x" * 64)})
     with failing("snp.signature"):
         verify(machine, endorser.endorse(machine, NONCE), simulation.roots)

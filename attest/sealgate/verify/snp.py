@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import get_args
 
 from cryptography import x509
@@ -37,6 +38,9 @@ def verify_snp(
         intermediate, root = _authorities(endorsement)
         certificates.require_root(root, roots.amd, checks.CPU_ROOT)
         product = report.product or _product_of(root)
+        if report.signer == "vcek" and not any(report.chip_id):
+            # Else a host could slip a revoked machine through by masking its id.
+            report = replace(report, chip_id=amd.certified_chip_id(leaf).ljust(64, b"\0"))
         failures = [
             *_chain_failures(report, product, [leaf, intermediate, root]),
             *_leaf_failures(report, product, leaf),
@@ -97,9 +101,8 @@ def _leaf_failures(report: SnpReport, product: SnpProduct, leaf: x509.Certificat
     if certified != reported:
         yield checks.SNP_CERTIFICATE_TCB.failure(reported, certified)
 
-    # A host may mask the chip id: the signature still ties the report to this VCEK's chip.
     hardware_id = amd.certified_chip_id(leaf)
-    if report.signer == "vcek" and any(report.chip_id) and hardware_id.ljust(64, b"\0") != report.chip_id:
+    if report.signer == "vcek" and hardware_id.ljust(64, b"\0") != report.chip_id:
         yield checks.SNP_CHIP_ID.failure(report.chip_id, hardware_id or "no chip id")
 
 
