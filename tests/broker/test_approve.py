@@ -73,11 +73,13 @@ def test_approving_a_new_image_keeps_the_owners_limits(site):
     with editing(site.policy) as policy:
         policy["allow"][0].update(expires="2999-01-01", lease="10m")
         policy["allow"][0]["tdx"]["hardware_ids"] = ["ab" * 16]
+        policy["allow"][0]["tdx"]["tcb_grace"] = 0
     knock(site, "simulate", fault="wrong-measurement")
     latest = site.decisions()[-1].identity_digest.hex()
     assert "the listed machines, until 2999-01-01" in approve(site, latest, "--yes").stderr
     old, new = load_policy(site.policy).allow
     assert (new.expires, new.lease, len(new.tdx.hardware_ids)) == (old.expires, 600, 1)
+    assert new.tdx.tcb_grace == 0
     assert knock(site, "simulate", fault="wrong-measurement")[1] == "granted"
 
 
@@ -116,3 +118,18 @@ def test_a_misspelt_key_in_the_config_is_named(site):
         config["prot"] = 1
     done = approve(site)
     assert (done.returncode, "unknown key `prot` (did you mean `port`?)" in done.stderr) == (2, True)
+
+
+def test_only_the_owner_states_that_a_measurement_covers_the_kernel(tmp_path):
+    site, measured = Site(tmp_path, tee="snp", approved=False), ("--workload", "measured-image", "--yes")
+    with site.broker():
+        knock(site)
+        refused = approve(site, *measured)
+        assert (refused.returncode, "Google Cloud" in refused.stderr) == (2, True)
+        assert approve(site, "--yes").returncode == 0
+        with editing(site.policy) as policy:
+            policy["allow"][0]["workload"] = "measured-image"
+            policy["allow"][0]["snp"]["measurement_covers_kernel"] = True
+        knock(site, "simulate", fault="wrong-measurement")
+        assert approve(site, *measured).returncode == 0
+    assert [rule.snp.measurement_covers_kernel for rule in load_policy(site.policy).allow] == [True, True]

@@ -45,18 +45,27 @@ class WaitingServer:
             raise NotAllowed(self.differences)
         identity, now = parse_identity(self.bundle.identity), int(time.time())
         rule = propose_rule(identity, self.claims, customer=self.customer, workload=workload, at=now)
+        if _covers_kernel(rule) and not _covers_kernel(self.nearest):
+            raise InputError(
+                f'workload "{workload}" needs your statement that the measurement covers the kernel, '
+                "which no report shows. It is untrue on Google Cloud and AWS",
+                next_step="Approve it as trust-guest-root. Then, if it is true, set `workload` and "
+                "`snp.measurement_covers_kernel = true` in that rule. Later approvals keep the statement.",
+            )
         if self.nearest is not None:
             rule = self._with_limits_of(self.nearest, rule)
             raise_if_any(mismatches(rule, identity, self.claims, at=now))
         return rule
 
     def _with_limits_of(self, old: Rule, new: Rule) -> Rule:
-        """Approving a new image must not also lift the owner's expiry, lease or lists of machines."""
+        """Approving a new image must not also lift the owner's expiry, lease, grace or lists of machines."""
         fields = new.model_dump() | old.model_dump(include={"expires", "lease", "renew_every"})
         cpu, old_cpu = self.claims.cpu, old.tdx or old.snp
         if old_cpu and old_cpu.hardware_ids:
             listed = cpu.hardware_id in old_cpu.hardware_ids
             fields[cpu.tee]["hardware_ids"] = old_cpu.hardware_ids if listed else [cpu.hardware_id]
+        if old.tdx and new.tdx:
+            fields["tdx"]["tcb_grace"] = old.tdx.tcb_grace
         if old.gpu.hardware_ids and self.claims.gpu:
             own = [device.ueid for device in self.claims.gpu.devices]
             fields["gpu"]["hardware_ids"] = old.gpu.hardware_ids if {*own} <= {*old.gpu.hardware_ids} else own
@@ -64,6 +73,10 @@ class WaitingServer:
             return Rule.model_validate(fields)
         except ValidationError as error:
             raise InputError(f"no rule keeps the nearest one's limits: {describe(Rule, error)}") from None
+
+
+def _covers_kernel(rule: Rule | None) -> bool:
+    return bool(rule and rule.snp and rule.snp.measurement_covers_kernel)
 
 
 def _latest_verdicts(config: BrokerConfig, key: VerifierKey) -> Iterator[tuple[str, Decision, BlobStore]]:
