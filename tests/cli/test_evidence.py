@@ -219,6 +219,8 @@ def test_text_from_evidence_cannot_drive_the_terminal(save):
         (b"notes", "not a kind of evidence"),
         (b"\xff\x00\x80", "not a kind of evidence"),
         (b'{"pcrs": []}', "not a kind of evidence"),
+        (b"```json\n[]\n```", "Markdown fence"),
+        (b"// PCRs\n[]", "a comment"),
         (b"{", "not valid JSON"),
         (
             b'{"nonce":"%s","arch":"RUBIN","evidence_list":[{"evidence":"","certificate":""}]}' % (b"0" * 64),

@@ -221,6 +221,10 @@ def _recognise_text(data: bytes, source: str, nvidia: NvidiaFiles) -> Iterator[t
             except ValueError:
                 raise InputError(f"{source} has a damaged PEM block") from None
             yield _der_role(der, source), der
+    elif text.startswith(("```", "//", "/*", "#")):
+        raise InputError(
+            f"{source} starts with a comment or a Markdown fence", next_step="Leave only the evidence in it."
+        )
     else:
         raise _unknown(source)
 
