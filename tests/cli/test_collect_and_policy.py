@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -10,6 +11,7 @@ from sealgate.collect import LocalHardware
 from sealgate.policy import Policy, load_policy
 from sealgate.protocol.bundle import Published, read_bundle
 from sealgate.protocol.identity import parse_identity
+from sealgate.simulate import pcs
 from sealgate_server.cli import main
 from tests.support import fake_tsm
 from tests.support.cli import sealgate_json
@@ -223,3 +225,29 @@ def test_bad_files_are_named(run, site, tmp_path):
     assert "typo.toml" in run("policy", "check", site.policy, "typo.toml", code=2)
     assert "--customer" in new(run, site, "--customer", "a b", code=2)
     assert "No bundle or logged decision was tried" in run("policy", "check", site.policy)
+
+
+def test_a_machine_in_its_grace_period_never_passes_silently(run, site, monkeypatch):
+    disclosed = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=370)
+    monkeypatch.setattr(pcs, "_TCB_DATE", f"{disclosed:%Y-%m-%dT%H:%M:%SZ}")
+    monkeypatch.setattr(pcs, "_OUTDATED_TCB_DATE", f"{disclosed - timedelta(days=90):%Y-%m-%dT%H:%M:%SZ}")
+    end = disclosed + timedelta(days=395)
+    notice = f"grace period, until {end:%Y-%m-%d}"
+    verify, check = ("evidence", "verify", "--policy", "policy.toml"), ("policy", "check", "policy.toml")
+    collect(run, site, "--out", "current.json")
+    set_fault(site, "tcb-outdated")
+    collect(run, site)
+    assert notice in new(run, site)
+    for command in (verify, check):
+        assert notice in run(*command, "bundle.json")
+        assert "grace period" not in run(*command, "current.json")
+    assert run(*verify, "bundle.json", "--json")["grace_until"] == end.timestamp()
+    assert run(*check, "bundle.json", "--json")["trials"][0]["grace_until"] == end.timestamp()
+
+
+def test_a_new_policy_says_that_googles_measurement_leaves_out_the_kernel(run, tmp_path):
+    """https://github.com/virtee/sev-snp-measure/issues/55"""
+    site = Site(tmp_path, tee="snp")
+    collect(run, site)
+    warnings = new(run, site, "--workload", "measured-image", "--json")["warnings"]
+    assert [each["id"] for each in warnings if "Google Cloud" in each["message"]] == ["kernel-claim"]

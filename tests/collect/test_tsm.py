@@ -91,6 +91,7 @@ def test_real_reports_come_through_unchanged(tsm, path):
     ],
 )
 def test_each_failure_names_its_cause(tsm, provider, quirks, check_id, observed):
+    """The empty quotes are those of confidential-containers/guest-components issue 823."""
     tsm.behave(provider, **quirks)
     with failing(check_id, observed):
         LocalHardware(tsm.path).cpu_evidence(REPORT_DATA)

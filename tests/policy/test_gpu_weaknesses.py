@@ -5,7 +5,13 @@ import pytest
 from sealgate.policy import Policy
 from sealgate.policy.weaknesses import weaknesses
 
-TDX = {"mr_td": "11" * 48, "rtmr1": "22" * 48, "rtmr2": "33" * 48, "min_tcb_evaluation_data_number": 20}
+TDX = {
+    "mr_td": "11" * 48,
+    "rtmr0": "44" * 48,
+    "rtmr1": "22" * 48,
+    "rtmr2": "33" * 48,
+    "min_tcb_evaluation_data_number": 20,
+}
 NVLINK = {"allow_unencrypted_nvlink": True}
 LOCAL = {"allow_local_verification": True}
 STALE = LOCAL | {"allow_stale_ocsp_for": "7d"}

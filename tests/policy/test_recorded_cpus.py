@@ -135,3 +135,53 @@ def test_a_rule_is_for_azure_or_for_elsewhere():
     rule = rule_for(claims, "trust-guest-root")
     direct = claims.model_copy(update={"cpu": claims.cpu.model_copy(update={"azure": None})})
     assert failed(rule, direct) == failed(edited(rule, azure=None), claims) == ["cpu.tee"]
+
+
+def with_an_old_quoting_enclave(*, disclosed_days_ago, platform="UpToDate"):
+    today = datetime.now(UTC)
+    info, identity = pcs.tcb_info(today), pcs.qe_identity(today)
+    info["tcbLevels"][0]["tcbStatus"] = platform
+    for level, earlier in zip(identity["tcbLevels"], (0, 90), strict=True):
+        level["tcbDate"] = f"{today - timedelta(days=disclosed_days_ago + earlier):%Y-%m-%d}T00:00:00Z"
+    collateral = pcs.mint_collateral(simulation(), tcb_info_changes=info, qe_identity_changes=identity)
+    quote = tdx.mint_quote(tdx.mint_pck(simulation()), REPORT_DATA, qe_svn=tdx.QE_SVN - 1)
+    cpu = verify_tdx(CpuEvidence(tee="tdx", report=quote), collateral, roots=simulation().roots, at=now())
+    return Claims(cpu=cpu, simulated=True)
+
+
+@pytest.mark.parametrize(
+    ("days", "passes"), [(5, True), (40, False), (300, False), (360, True), (400, False)]
+)
+def test_an_update_that_intel_enforces_early_gets_no_year_of_grace(days, passes):
+    claims = with_an_old_quoting_enclave(disclosed_days_ago=days)
+    assert failed(rule_for(claims, "trust-guest-root"), claims, now()) == ["cpu.tcb-outdated"] * (not passes)
+
+
+@pytest.mark.parametrize("status", ["SWHardeningNeeded", "ConfigurationNeeded"])
+def test_an_outdated_part_does_not_hide_what_is_wrong_with_another(status):
+    claims = with_an_old_quoting_enclave(disclosed_days_ago=370, platform=status)
+    rule = rule_for(claims, "trust-guest-root")
+    assert failed(rule, claims, now()) == ["cpu.tcb-outdated"]
+    assert failed(edited(rule, tdx={"tcb_statuses": ["UpToDate", status]}), claims, now()) == []
+
+
+def test_loose_files_in_their_grace_period_say_until_when():
+    claims, at = recorded("tdx-22"), ITEMS["tdx-22"]["verify_at_unix"]
+    rule = Rule.model_validate({**dict(rule_for(claims, "trust-guest-root")), "model": "ab" * 32})
+    files = read_files([needs.vectors("cpu", "tdx-22")])
+    findings = judge(files, at=at, nonce=None, policy=Policy(version=1, allow=(rule,)))
+    assert (findings.refusal, findings.grace_until) == (None, claims.cpu.outdated_since + 30 * DAY)
+
+
+def test_no_rule_is_made_for_a_vtpm_that_pins_no_guest_or_is_not_azures():
+    cpu = recorded("az-01").cpu
+    unquoted = cpu.azure.model_copy(update={"pcrs": {7: cpu.azure.pcrs[7]}})
+    for changes, message in (({"azure": unquoted}, "PCR 4"), ({"signer": "vlek"}, "VLEK")):
+        with pytest.raises(InputError, match=message):
+            rule_for(Claims(cpu=cpu.model_copy(update=changes), simulated=False), "trust-guest-root")
+
+
+def test_without_a_policy_nothing_shows_that_a_vtpm_is_azures():
+    files = read_files([needs.vectors("cpu", "az-01")])
+    findings = judge(files, at=ITEMS["az-01"]["verify_at_unix"], nonce=None, policy=None)
+    assert any("vTPM is Azure's" in gap for gap in findings.not_checked)

@@ -56,6 +56,7 @@ class TdxClaims(Document):
     tcb_shortfall: tuple[str, ...] = ()  # then, the components that are too old
     advisory_ids: tuple[str, ...] = ()
     outdated_since: int | None = None  # when Intel began to call this firmware outdated
+    other_tcb_statuses: tuple[TcbStatus, ...] = ()  # of its other parts, which an outdated one hides
     tcb_evaluation_data_number: int | None = None
     qe_evaluation_data_number: int | None = None
     replayed_rtmrs: tuple[int, ...] = ()  # those that an event log accounted for
@@ -65,7 +66,7 @@ class TdxClaims(Document):
 class SnpClaims(Document):
     tee: Literal["snp"] = "snp"
     simulated: bool
-    hardware_id: Hex  # the chip id; zero where the host hides it
+    hardware_id: Hex  # the chip id; zero where the host hides it and signs with a VLEK
     report_version: int
     product: SnpProduct | None = None  # always known once verified
     signer: SnpSigner

@@ -18,6 +18,7 @@ class Findings:
     at_issue_time: bool = False
     simulated: bool = False
     workload: str | None = None
+    grace_until: int | None = None
     refusal: Refusal | None = None
     claims: dict[str, Document] = field(default_factory=dict)
     unverified: dict[str, Document] = field(default_factory=dict)

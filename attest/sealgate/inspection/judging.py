@@ -16,7 +16,7 @@ from sealgate.inspection.nvidia import judge_nvidia
 from sealgate.policy import Policy, decide, verify_bundle
 from sealgate.policy.checks import NO_RULE
 from sealgate.policy.gpu import appraise_gpus
-from sealgate.policy.platform import PlatformRule, appraise_baseline, appraise_cpu
+from sealgate.policy.platform import PlatformRule, appraise_baseline, appraise_cpu, grace_until
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.collected import collected_challenge
 from sealgate.verify import checks
@@ -34,6 +34,8 @@ def judge(
         _judge_loose(given, policy, Inspection(findings, roots, nonce, for_policy=policy is not None))
     if policy is None:
         findings.not_checked.append("the measurements: no policy says which are right")
+        if isinstance(cpu := findings.claims.get("cpu"), CpuClaims) and cpu.azure:
+            findings.not_checked.append("that the vTPM is Azure's: any guest can make up its key and PCRs")
     if not findings.claims:
         findings.simulated = roots != VENDOR_ROOTS
     return findings
@@ -52,7 +54,8 @@ def _judge_bundle(
         findings.simulated = claims.simulated
         _note_gaps(claims.cpu, claims.gpu, findings)
         if policy:
-            findings.workload = decide(bundle, policy, at=findings.at).rule.workload
+            rule = decide(bundle, policy, at=findings.at).rule
+            findings.workload, findings.grace_until = rule.workload, grace_until(rule, claims.cpu)
         elif failures := appraise_baseline(claims.cpu, claims.gpu):
             findings.refusal = refusal(failures)
     except Refusal as refused:
@@ -106,6 +109,9 @@ def _judge_loose(given: LooseEvidence, policy: Policy | None, inspection: Inspec
         findings.refusal = _verification_refusal(failures, findings, policy)
     elif mismatches := _appraise(cpu, gpus, policy, findings.at):
         findings.refusal = refusal(mismatches)
+    elif policy and cpu:
+        fitting = next(rule for rule in policy.allow if not _mismatches(rule, cpu, gpus, findings.at))
+        findings.grace_until = grace_until(fitting, cpu)
 
 
 def _verification_refusal(failures: list[Failure], findings: Findings, policy: Policy | None) -> Refusal:
@@ -117,11 +123,11 @@ def _verification_refusal(failures: list[Failure], findings: Findings, policy: P
 
 
 def _appraise(cpu: CpuClaims | None, gpus: GpuClaims | None, policy: Policy | None, at: int) -> list[Failure]:
-    def mismatches(rule: PlatformRule) -> list[Failure]:
-        return (appraise_cpu(rule, cpu, at=at) if cpu else []) + (
-            appraise_gpus(rule.gpu, gpus) if gpus else []
-        )
-
     if policy is None:
         return appraise_baseline(cpu, gpus)
-    return min(map(mismatches, policy.allow), key=len, default=[NO_RULE.failure("a rule", "none")])
+    candidates = (_mismatches(rule, cpu, gpus, at) for rule in policy.allow)
+    return min(candidates, key=len, default=[NO_RULE.failure("a rule", "none")])
+
+
+def _mismatches(rule: PlatformRule, cpu: CpuClaims | None, gpus: GpuClaims | None, at: int) -> list[Failure]:
+    return (appraise_cpu(rule, cpu, at=at) if cpu else []) + (appraise_gpus(rule.gpu, gpus) if gpus else [])

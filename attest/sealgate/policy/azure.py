@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from sealgate.documents.model import Document, Hex32
-from sealgate.errors import Failure
+from sealgate.errors import Failure, InputError
 from sealgate.evidence.claims import AzureClaims
 from sealgate.policy import platform_checks as checks
 
@@ -26,6 +26,12 @@ class AzureRule(Document):
 
 def azure_rule_for(azure: AzureClaims, *, whole_workload: bool) -> AzureRule:
     """Leaves out the PCRs that differ between replicas: they hold the VM's id, disks and boot order."""
+    if missing := sorted({BOOT_LOADER_PCR, _SECURE_BOOT_PCR} - azure.pcrs.keys()):
+        # The guest chooses what is quoted, and would so choose what its own rule leaves free.
+        raise InputError(
+            f"no rule fits this machine: its vTPM quote leaves out PCR {missing[0]}",
+            next_step="Collect the evidence with Sealgate, which quotes it.",
+        )
     wanted = {_SECURE_BOOT_PCR, *(WORKLOAD_PCRS if whole_workload else (BOOT_LOADER_PCR,))}
     return AzureRule(pcrs={index: value for index, value in azure.pcrs.items() if index in wanted})
 

@@ -162,7 +162,8 @@ def appraise_baseline(cpu: CpuClaims | None, gpu: GpuClaims | None) -> list[Fail
 def appraise_cpu(rule: PlatformRule, cpu: CpuClaims, *, at: int) -> list[Failure]:
     vtpm = azure_failures(rule.azure, cpu.azure)
     if isinstance(cpu, TdxClaims) and rule.tdx:
-        return [*_tdx_failures(rule.tdx, cpu, in_grace=_in_grace(rule.tdx, cpu, at)), *vtpm]
+        end = grace_until(rule, cpu)
+        return [*_tdx_failures(rule.tdx, cpu, in_grace=end is not None and at < end), *vtpm]
     if isinstance(cpu, SnpClaims) and rule.snp:
         return [*_snp_failures(rule.snp, cpu), *vtpm]
     return [checks.CPU_TEE.failure("tdx" if rule.tdx else "snp", cpu.tee), *appraise_baseline(cpu, None)]
@@ -173,6 +174,8 @@ def rule_for(claims: Claims, workload: Workload) -> PlatformRule:
     cpu, gpus = claims.cpu, gpu_rule_for(claims.gpu)
     whole_workload = workload != "trust-guest-root"
     azure = azure_rule_for(cpu.azure, whole_workload=whole_workload) if cpu.azure else None
+    if azure and isinstance(cpu, SnpClaims) and cpu.signer == "vlek":
+        raise InputError("no rule fits this machine: it claims Azure's vTPM, but Azure signs with no VLEK")
     try:
         if isinstance(cpu, TdxClaims):
             return PlatformRule(workload=workload, tdx=_tdx_rule_for(cpu, workload), azure=azure, gpu=gpus)
@@ -215,11 +218,14 @@ def _snp_rule_for(cpu: SnpClaims, *, covers_kernel: bool) -> SnpRule:
     )
 
 
-def _in_grace(rule: TdxRule, cpu: TdxClaims, at: int) -> bool:
-    if not (rule.tcb_grace and cpu.tcb_status and cpu.outdated_since):
-        return False
-    was_allowed = _BEFORE_THE_UPDATE.get(cpu.tcb_status) in rule.tcb_statuses
-    return was_allowed and at < cpu.outdated_since + rule.tcb_grace
+def grace_until(rule: PlatformRule, cpu: CpuClaims) -> int | None:
+    """The end of the grace period, for firmware that can pass this rule in no other way."""
+    if not (isinstance(cpu, TdxClaims) and (tdx := rule.tdx) and tdx.tcb_grace and cpu.outdated_since):
+        return None
+    if cpu.tcb_status is None or cpu.tcb_status in tdx.tcb_statuses:
+        return None
+    before = {_BEFORE_THE_UPDATE.get(cpu.tcb_status), *cpu.other_tcb_statuses}
+    return cpu.outdated_since + tdx.tcb_grace if before <= set(tdx.tcb_statuses) else None
 
 
 def _tdx_failures(rule: TdxRule, cpu: TdxClaims, *, in_grace: bool) -> Iterator[Failure]:

@@ -27,6 +27,8 @@ _COMMENTS = {
     "allow.snp.measurement": "The VM at launch. On most clouds, that is only its firmware.",
     "allow.snp.measurement_covers_kernel": "YOUR CLAIM, which no report shows: it includes the kernel,\n"
     "initrd and command line. It is untrue on Google Cloud and AWS.",
+    "allow.azure": "YOUR CLAIM, which no report shows: the measurement above is Microsoft's paravisor.\n"
+    "Under any other, a guest can make these values up.",
     "allow.azure.pcrs": "4 is the boot loader and kernel, 7 Secure Boot, and the others what they load.",
     "allow.snp.host_data": "Set by the host. It counts only if measured code enforces it.",
     "allow.snp.min_tcb": "AMD gives no verdict on firmware: raise these after its security bulletins.",

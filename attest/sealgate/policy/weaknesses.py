@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sealgate.errors import printable
+from sealgate.evidence.claims import CpuClaims
 from sealgate.policy.azure import BOOT_LOADER_PCR
-from sealgate.policy.platform import SnpRule, TdxRule
+from sealgate.policy.platform import SnpRule, TdxRule, grace_until
 from sealgate.policy.rules import Policy, Rule
+from sealgate.verify.certificates import iso_time
 
 _DAY = 86400
 _LONG_LEASE_DAYS = 7
@@ -44,6 +46,24 @@ def weaknesses(policy: Policy, *, now: int, for_broker: bool) -> list[Weakness]:
             notes.append(("duplicate", f"It repeats rule {first}: removing one of them changes nothing."))
         found += [Weakness(id, number, message) for id, message in notes]
     return found
+
+
+def assumptions(rule: Rule, cpu: CpuClaims) -> _Found:
+    """What a rule that was made from a machine takes on trust, and its owner has yet to hear of."""
+    if rule.snp and rule.snp.measurement_covers_kernel:
+        yield (
+            "kernel-claim",
+            "It states that the measurement covers the kernel, which no report shows. On Google Cloud "
+            "that is untrue, and any system would pass.",
+        )
+    if rule.azure:
+        yield "paravisor-claim", "Its PCRs count only if its measurement is that of Microsoft's paravisor."
+    if end := grace_until(rule, cpu):
+        yield "grace-period", grace_notice(end)
+
+
+def grace_notice(end: int) -> str:
+    return f"The firmware is outdated, and passes only in its grace period, until {iso_time(end)}."
 
 
 def _of_machine(rule: Rule) -> _Found:

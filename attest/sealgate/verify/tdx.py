@@ -17,7 +17,14 @@ from sealgate.evidence.roots import VENDOR_ROOTS, Roots
 from sealgate.evidence.tdx import TdxQuote, parse_quote
 from sealgate.evidence.types import CpuEvidence, TdxCollateral
 from sealgate.verify import certificates, checks
-from sealgate.verify.tdx_levels import IntelDocument, Standing, TcbInfo, look_up, outdated_since
+from sealgate.verify.tdx_levels import (
+    IntelDocument,
+    Standing,
+    TcbInfo,
+    look_up,
+    other_statuses,
+    outdated_since,
+)
 
 _TCB_SIGNER = "Intel SGX TCB Signing"
 
@@ -204,6 +211,7 @@ def _claims(
     *,
     simulated: bool,
 ) -> TdxClaims:
+    since = outdated_since(quote, *documents) if documents and standing.status else None
     return TdxClaims(
         simulated=simulated,
         hardware_id=quote.ppid,
@@ -226,7 +234,8 @@ def _claims(
         tcb_status=standing.status,
         tcb_shortfall=standing.shortfall,
         advisory_ids=standing.advisory_ids,
-        outdated_since=outdated_since(quote, *documents) if documents and standing.status else None,
+        outdated_since=since,
+        other_tcb_statuses=other_statuses(quote, *documents) if documents and since else (),
         tcb_evaluation_data_number=documents[0].evaluation_data_number if documents else None,
         qe_evaluation_data_number=documents[1].evaluation_data_number if documents else None,
     )

@@ -18,6 +18,7 @@ from sealgate.evidence.tdx import TdxQuote
 _DAY = 86400
 # Intel's standard collateral enforces an update a year after disclosing it, on its level's `tcbDate`.
 _ENFORCED_AFTER = 365 * _DAY
+_ENFORCEMENT_LEEWAY = 30 * _DAY
 _LONGEST_BETWEEN_UPDATES = 275 * _DAY
 _SHORT_LIST = Field(fail_fast=True, max_length=256)
 
@@ -96,6 +97,25 @@ def _module_levels(generation: int, info: TcbInfo) -> tuple[str, list[_Level]]:
 
 def outdated_since(quote: TdxQuote, info: TcbInfo, qe_identity: IntelDocument) -> int | None:
     """When the first of the platform, the TDX module and the quoting enclave became outdated, if any has."""
+    matched = _matched_levels(quote, info, qe_identity)
+    dates = [_superseded(level, levels) for level, levels in matched if level.status.startswith("OutOfDate")]
+    # Collateral that did not wait the year may have been saying so since the disclosure.
+    latest = max(info.issued, qe_identity.issued).timestamp() + _ENFORCEMENT_LEEWAY
+    return min(
+        (day if day + _ENFORCED_AFTER > latest else day + _ENFORCED_AFTER for day in dates), default=None
+    )
+
+
+def other_statuses(quote: TdxQuote, info: TcbInfo, qe_identity: IntelDocument) -> tuple[TcbStatus, ...]:
+    """What Intel holds against the parts that are not outdated. A quote's status is only the worst one."""
+    statuses = {level.status for level, _ in _matched_levels(quote, info, qe_identity)}
+    return tuple(sorted(each for each in statuses if not each.startswith(("UpToDate", "OutOfDate"))))
+
+
+def _matched_levels(
+    quote: TdxQuote, info: TcbInfo, qe_identity: IntelDocument
+) -> list[tuple[_Level, list[_Level]]]:
+    """Each part's level, and the list that it is in. Empty if a part has none."""
     parts = [(qe_identity.levels, [quote.qe_svn >= level.tcb.isvsvn for level in qe_identity.levels])]
     for svn in (quote.tee_tcb_svn, quote.current_tee_tcb_svn):
         running = replace(quote, tee_tcb_svn=svn)
@@ -104,10 +124,8 @@ def outdated_since(quote: TdxQuote, info: TcbInfo, qe_identity: IntelDocument) -
             levels = _module_levels(svn[1], info)[1]
             parts.append((levels, [svn[0] >= level.tcb.isvsvn for level in levels]))
     if not all(any(reached) for _, reached in parts):
-        return None
-    matched = [(levels[reached.index(True)], levels) for levels, reached in parts]
-    dates = [_superseded(level, levels) for level, levels in matched if level.status.startswith("OutOfDate")]
-    return min(dates) + _ENFORCED_AFTER if dates else None
+        return []
+    return [(levels[reached.index(True)], levels) for levels, reached in parts]
 
 
 def _superseded(level: _Level, levels: list[_Level]) -> int:

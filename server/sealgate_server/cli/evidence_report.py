@@ -6,6 +6,7 @@ from typing import Any
 from sealgate.documents.model import Document
 from sealgate.errors import printable
 from sealgate.inspection import Findings
+from sealgate.policy.weaknesses import grace_notice
 from sealgate.verify.certificates import iso_time
 from sealgate_server.cli.output import SIMULATED_NOTICE
 
@@ -31,6 +32,7 @@ def as_document(findings: Findings) -> dict[str, object]:
         "at": findings.at,
         "simulated": findings.simulated,
         "workload": findings.workload,
+        "grace_until": findings.grace_until,
         "claims": _dump(findings.claims),
         "unverified": _dump(findings.unverified),
         "not_checked": findings.not_checked,
@@ -45,6 +47,8 @@ def as_text(findings: Findings) -> str:
         for name, fields in _dump(parts).items():
             lines += ["", f"{_TITLES[name]} ({standing})", *_rows(fields)]
     lines += ["", "Not checked", *(f"  - {gap}" for gap in findings.not_checked), ""]
+    if findings.grace_until:
+        lines.append(grace_notice(findings.grace_until))
     if findings.refusal is None:
         lines.append(
             f"Accepted (workload: {findings.workload})."

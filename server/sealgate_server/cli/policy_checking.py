@@ -9,8 +9,9 @@ from textwrap import indent
 from sealgate.audit.trial import LoggedServer, logged_servers, try_policy
 from sealgate.errors import Failure, InputError, Refusal, printable, refusal
 from sealgate.log.notes import VerifierKey
-from sealgate.policy import Policy, load_policy
-from sealgate.policy.weaknesses import Weakness, weaknesses
+from sealgate.policy import Policy, load_policy, verify_bundle
+from sealgate.policy.platform import grace_until
+from sealgate.policy.weaknesses import Weakness, grace_notice, weaknesses
 from sealgate.protocol.answer import Outcome
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.collected import names_no_model
@@ -33,6 +34,7 @@ class _Trial:
     machine_only: bool = False
     verdict: str = "not-tried"
     rule: int | None = None
+    grace_until: int | None = None
     failures: tuple[Failure, ...] = ()
 
     def refuse(self, error: Refusal) -> None:
@@ -46,6 +48,9 @@ class _Trial:
                 policy, bundle, now=int(time.time()), customer=self.customer, broker_key=key
             )
             self.verdict = "ok"
+            if bundle.evidence.cpu.tee == "tdx":
+                cpu = verify_bundle(bundle, policy.roots, at=bundle.issued_at).cpu
+                self.grace_until = grace_until(policy.allow[self.rule - 1], cpu)
         except Refusal as error:
             self.refuse(error)
 
@@ -152,5 +157,7 @@ def _trial_text(trial: _Trial) -> str:
         heading = "NOW FAILS" if trial.logged == "granted" else "Fails"
         return f"{heading}: {name}\n{indent(explain(refusal(trial.failures)), '  ')}"
     if trial.rule:
-        return f"{'NOW PASSES' if trial.logged == 'refused' else 'Passes'} by rule {trial.rule}: {name}"
+        heading = "NOW PASSES" if trial.logged == "refused" else "Passes"
+        grace = f"\n  {grace_notice(trial.grace_until)}" if trial.grace_until else ""
+        return f"{heading} by rule {trial.rule}: {name}{grace}"
     return f"Not tried, as no endorsements were logged: {name}"

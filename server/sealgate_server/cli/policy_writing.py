@@ -16,7 +16,7 @@ from sealgate.policy import Policy, load_policy, verify_bundle
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import propose_rule, rule_table
 from sealgate.policy.template import commented_policy
-from sealgate.policy.weaknesses import weaknesses
+from sealgate.policy.weaknesses import Weakness, assumptions, weaknesses
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.collected import names_no_model
 from sealgate.protocol.identity import Identity, parse_identity
@@ -46,6 +46,7 @@ def write_policy(
     rule = propose_rule(identity, claims, customer=customer, workload=workload, at=bundle.issued_at)
     text = commented_policy(rule, claims, issued_at=bundle.issued_at, test_roots=roots)
     warnings = weaknesses(parse_toml(Policy, text, out), now=int(time.time()), for_broker=False)
+    warnings += [Weakness(id, 1, message) for id, message in assumptions(rule, claims.cpu)]
     write_new(out, text.encode())
 
     if as_json:
