@@ -11,6 +11,7 @@ from sealgate.errors import InputError
 from sealgate.evidence.claims import Claims
 from sealgate.evidence.types import CpuEvidence
 from sealgate.inspection import judge, read_files
+from sealgate.policy import Approval
 from sealgate.policy.platform import PlatformRule, appraise_platform, rule_for
 from sealgate.policy.rules import Policy, Rule
 from sealgate.policy.template import commented_policy
@@ -51,6 +52,15 @@ def test_a_real_advisory_stops_nothing_for_thirty_days():
         assert failed(each, after, since + 30 * DAY) == ["cpu.tcb-outdated"]
     assert failed(edited(rule, tdx={"tcb_grace": "60d"}), after, since + 59 * DAY) == []
     assert failed(edited(rule, tdx={"tcb_grace": 0}), after, since - DAY) == ["cpu.tcb-outdated"]
+
+
+@pytest.mark.parametrize("lease", ["24h", "boot"])
+def test_a_lease_ends_with_the_grace_period_and_says_so(lease):
+    claims = recorded("tdx-22")
+    rule = Rule(**dict(rule_for(claims, "trust-guest-root")), model="00" * 32, lease=lease)
+    end = claims.cpu.outdated_since + 30 * DAY
+    granted = Approval(bundle=None, identity=None, claims=claims, rule=rule).lease_at(end - 60)
+    assert (granted.seconds, granted.grace_until) == (60, end)
 
 
 @pytest.mark.parametrize("status", ["OutOfDateConfigurationNeeded", "Revoked", "SWHardeningNeeded"])

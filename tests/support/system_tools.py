@@ -36,6 +36,8 @@ def packages_to_install():
         "fuse3": ctypes.util.find_library("fuse3"),
         "nodejs": shutil.which("node"),
         "npm": shutil.which("npm"),
+        "swtpm": shutil.which("swtpm"),
+        "tpm2-tools": shutil.which("tpm2_quote"),
     }
     return [package for package, found in present.items() if not found]
 

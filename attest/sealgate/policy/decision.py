@@ -7,9 +7,10 @@ from sealgate.evidence.claims import Claims
 from sealgate.evidence.roots import Roots
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import checks
-from sealgate.policy.platform import appraise_platform
+from sealgate.policy.platform import appraise_platform, grace_until
 from sealgate.policy.revocations import Revocations
 from sealgate.policy.rules import Policy, Rule
+from sealgate.protocol.answer import Lease
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.identity import Identity, parse_identity
 from sealgate.verify import verify_evidence
@@ -32,6 +33,9 @@ class Approval:
     identity: Identity
     claims: Claims
     rule: Rule
+
+    def lease_at(self, at: int) -> Lease:
+        return self.rule.lease_at(at, grace_until=grace_until(self.rule, self.claims.cpu))
 
 
 def verify_bundle(bundle: Bundle, roots: Roots, *, at: int) -> Claims:

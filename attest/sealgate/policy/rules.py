@@ -62,15 +62,15 @@ class Rule(PlatformRule):
     def seconds_left(self, at: int) -> int | None:
         return None if self.expires is None else int(self.expires.timestamp()) - at
 
-    def lease_at(self, at: int) -> Lease:
-        """No lease outlasts its rule."""
-        renew_every, limits = None, [self.seconds_left(at)]
+    def lease_at(self, at: int, *, grace_until: int | None = None) -> Lease:
+        """No lease outlasts its rule, or the grace period in which it was granted."""
+        renew_every, limits = None, [self.seconds_left(at), grace_until and grace_until - at]
         if self.lease != "boot":
             limits.append(self.lease)
             renew_every = self.renew_every or max(1, min(DEFAULT_RENEWAL_SECONDS, self.lease // 4))
         seconds = min((limit for limit in limits if limit is not None), default=None)
         expires_at = None if seconds is None else at + seconds
-        return Lease(seconds=seconds, renew_every=renew_every, expires_at=expires_at)
+        return Lease(seconds=seconds, renew_every=renew_every, expires_at=expires_at, grace_until=grace_until)
 
 
 class Policy(Document):

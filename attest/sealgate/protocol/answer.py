@@ -25,6 +25,7 @@ class Lease(_Extensible):
     seconds: Seconds | None = None
     renew_every: Seconds | None = None
     expires_at: int | None = None  # on the broker's clock, for clients
+    grace_until: int | None = None  # set if the firmware is outdated, and passes only until then
 
 
 class Grant(_Extensible):

@@ -139,7 +139,7 @@ class KeyRelease:
             key, identity.keys.wrapping, session=bundle.session_nonce, identity=bundle.identity_digest
         )
         case.grant = Grant(
-            lease=approval.rule.lease_at(bundle.issued_at),
+            lease=approval.lease_at(bundle.issued_at),
             workload=approval.rule.workload,
             bundle_digest=bundle.digest,
             wrapped_key_digest=sha256(case.wrapped_key).digest(),

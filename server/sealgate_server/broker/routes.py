@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import parse_json
 from sealgate.errors import InputError, SealgateError
+from sealgate.policy.weaknesses import grace_notice
 from sealgate.protocol import binding
 from sealgate.protocol.answer import Answer
 from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, Challenge, LogReply, LogRequest
@@ -123,4 +124,6 @@ class BrokerRoutes:
         }
         if answer.failures:
             fields["next_step"] = answer.failures[0].next_step
-        _log.log(logging.WARNING if answer.failures else logging.INFO, result, extra={"fields": fields})
+        elif answer.grant and answer.grant.lease.grace_until:
+            fields["next_step"] = grace_notice(answer.grant.lease.grace_until)
+        _log.log(logging.WARNING if "next_step" in fields else logging.INFO, result, extra={"fields": fields})

@@ -9,6 +9,7 @@ from sealgate.errors import InputError, SealgateError, printable
 from sealgate.policy import Policy, Rule, load_policy
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import rule_table
+from sealgate.policy.weaknesses import assumptions
 from sealgate_server.broker.approvals import WaitingServer, waiting_servers
 from sealgate_server.broker.signing_key import load_signer
 from sealgate_server.cli.output import SIMULATED_NOTICE, note, print_json
@@ -70,7 +71,7 @@ def _describe(server: WaitingServer, rule: Rule) -> str:
         ]
     # The settings in the rule are the server's own words.
     lines += ["", "This rule would allow it:", "", *map(_visible, rule_text.split("\n"))]
-    lines.append(_terms(rule))
+    lines += [_terms(rule), *(message for _, message in assumptions(rule, server.claims.cpu))]
     if rule.workload == "trust-guest-root":
         lines.append(_GUEST_ROOT_WARNING)
     if server.claims.simulated:
