@@ -15,10 +15,11 @@ from sealgate_server.config.server import ServerConfig
 from sealgate_server.engine import preflight
 from sealgate_server.gateway import Gateway
 from sealgate_server.listener import tls_context
+from sealgate_server.overhead.live import LiveOverhead
+from sealgate_server.overhead.live_baseline import Baseline
 from sealgate_server.process import keep_memory_private, log_as_json, run_until_signalled, started_at
-from sealgate_server.status import Stage, Status
+from sealgate_server.status import CERTIFICATE_FILE, Stage, Status
 
-CERTIFICATE_FILE = "tls.crt"
 LOG_FOLDER = "log"
 _log = logging.getLogger("sealgate.boot")
 
@@ -43,6 +44,7 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     manifest = read_manifest(config.model)
     check_memory(manifest)
     preflight(config.engine)
+    overhead = LiveOverhead(Baseline(config.overhead) if config.overhead else None)
     token, hardware = read_token(config.broker.token_file), hardware_for(config)
 
     keys = make_keys(config, manifest.digest)
@@ -50,7 +52,7 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
     tls = (
         tls_context(keys.tls.certificate_pem, keys.tls.key_pem) if config.gateway.tls == "attested" else None
     )
-    gateway = Gateway(config.gateway, status, tls)
+    gateway = Gateway(config.gateway, status, tls, overhead)
     async with aclosing(BrokerClient(config.broker, token)) as broker:
         await gateway.start()
         try:
@@ -73,6 +75,7 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
                     broker=broker,
                     journal=journal,
                     status=status,
+                    overhead=overhead,
                 )
                 await _run(boot, gateway, journal, stop)
         finally:

@@ -90,7 +90,7 @@ class ServerArgs(argparse.Namespace):
         valued = """model-path served-model-name device context-length tool-call-parser reasoning-parser
             quantization kv-cache-dtype mem-fraction-static tp-size dp-size max-running-requests host port
             max-total-tokens cuda-graph-max-bs-decode cuda-graph-max-bs-prefill log-level-http api-key
-            allowed-media-domains attention-backend random-seed"""
+            allowed-media-domains attention-backend random-seed load-format"""
         switches = """enable-metrics enable-cache-report sleep-on-idle disable-overlap-schedule is-embedding
             enable-symm-mem enable-dynamic-batch-tokenizer disable-radix-cache"""
         for name in valued.split():
@@ -123,6 +123,7 @@ def run_scheduler_process(args, port_args):
         "worker_pid": worker.pid,
         "stray_file": str(stray),
         "model_path": args.model_path,
+        "load_format": args.load_format,
         "files": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
         "environment": dict(os.environ),
         "descriptors": descriptors,

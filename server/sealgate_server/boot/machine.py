@@ -15,6 +15,7 @@ from sealgate_server.boot.journal import Journal
 from sealgate_server.boot.lease import LeaseKeeper
 from sealgate_server.boot.runner import ModelRunner
 from sealgate_server.config.server import ServerConfig
+from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.status import Status
 
 _COUNT_INTERVAL_SECONDS = 60
@@ -33,10 +34,11 @@ class Boot:
         broker: BrokerClient,
         journal: Journal,
         status: Status,
+        overhead: LiveOverhead,
     ) -> None:
         self._attester, self._journal = Attester(keys, hardware, broker), journal
         self._lease = LeaseKeeper(self._attester, journal, status)
-        self._runner = ModelRunner(config, manifest, hardware, journal, status)
+        self._runner = ModelRunner(config, manifest, hardware, journal, status, overhead)
 
     async def run(self) -> None:
         """Runs until cancelled, and leaves no engine behind."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from sealgate.collect import Hardware
@@ -13,6 +13,8 @@ from sealgate_server.boot.journal import Journal
 from sealgate_server.boot.lease import Tenure
 from sealgate_server.config.server import ServerConfig
 from sealgate_server.engine import Engine
+from sealgate_server.overhead.live import LiveOverhead
+from sealgate_server.overhead.live_setup import Survey
 from sealgate_server.status import Stage, Status, lease_clock
 
 _LONGEST_RETRY_SECONDS = 300
@@ -43,10 +45,16 @@ async def _unseal(folder: Path, manifest: Manifest, key: bytes) -> UnsealedModel
 
 class ModelRunner:
     def __init__(
-        self, config: ServerConfig, manifest: Manifest, hardware: Hardware, journal: Journal, status: Status
+        self,
+        config: ServerConfig,
+        manifest: Manifest,
+        hardware: Hardware,
+        journal: Journal,
+        status: Status,
+        overhead: LiveOverhead,
     ) -> None:
         self._config, self._manifest, self._hardware = config, manifest, hardware
-        self._journal, self._status = journal, status
+        self._journal, self._status, self._overhead = journal, status, overhead
 
     async def run(self, tenure: Tenure) -> None:
         """Runs until cancelled. A crashed engine starts again with the key that we hold."""
@@ -72,14 +80,20 @@ class ModelRunner:
         self._enter(Stage.UNSEALING, tenure)
         if tenure.has_gpus:
             await asyncio.to_thread(self._hardware.set_gpus_ready)
-        engine = Engine(self._config.engine, confidential_gpus=tenure.has_gpus and not status.simulated)
+        confidential_gpus = tenure.has_gpus and not status.simulated
+        engine = Engine(self._config.engine, confidential_gpus=confidential_gpus)
         try:
-            with await _unseal(self._config.model, self._manifest, tenure.model_key) as model:
-                self._enter(Stage.LOADING, tenure)
-                await engine.start(model.descriptors)
-            self._enter(Stage.SELF_TEST, tenure)
-            await engine.self_test()
-            status.upstream, status.adaptations, status.error = engine.upstream, engine.adaptations, None
+            with ExitStack() as surveying:
+                with await _unseal(self._config.model, self._manifest, tenure.model_key) as model:
+                    self._enter(Stage.LOADING, tenure)
+                    survey = Survey(self._config.engine, confidential_gpus=confidential_gpus)
+                    surveying.enter_context(closing(survey))
+                    await survey.read_model(model.descriptors)
+                    await engine.start(model.descriptors)
+                self._enter(Stage.SELF_TEST, tenure)
+                await engine.self_test()
+                self._overhead.describe(setup := await survey.finish(engine, status))
+            status.upstream, status.adaptations, status.error = engine.upstream, setup.adaptations, None
             self._enter(Stage.SERVING, tenure)
             code = await engine.wait()
         finally:

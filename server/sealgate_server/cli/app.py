@@ -25,6 +25,7 @@ app = command_group("Serve an encrypted model only on a confidential VM that pas
 app.command()(demo.demo)
 app.command()(deploy.init)
 app.command()(deploy.serve)
+app.command()(deploy.baseline)
 app.command()(doctor.doctor)
 evidence.app.command()(collecting.collect)
 app.add_typer(model.app, name="model")

@@ -1,4 +1,4 @@
-"""`sealgate init` and `sealgate serve`."""
+"""`sealgate init`, `sealgate serve` and `sealgate baseline`."""
 
 import shlex
 import signal
@@ -89,11 +89,31 @@ def serve(
     config: Annotated[Path, typer.Option(metavar="F", help="The server's config file.")],
 ) -> None:
     """Attest, get the model's key, and serve for as long as the lease lasts."""
-    if sys.platform != "linux":
-        raise InputError("the server runs only on Linux")
+    _require_linux()
 
     from sealgate.documents.parsing import load_toml
     from sealgate_server.config.server import ServerConfig
     from sealgate_server.serve import run_server
 
     run_server(load_toml(ServerConfig, config))
+
+
+def baseline(
+    config: Annotated[Path, typer.Option(metavar="F", help="The confidential server's own config file.")],
+    model: Annotated[Path, typer.Option(metavar="D", help="The plain model's folder.")],
+    dummy_weights: Annotated[
+        bool, typer.Option("--dummy-weights", help="Random weights: D needs only the config and tokenizer.")
+    ] = False,
+) -> None:
+    """Serve WITHOUT confidentiality on a CC-off machine, to measure what CC costs."""
+    _require_linux()
+
+    from sealgate.documents.parsing import load_toml
+    from sealgate_server.baseline import BaselineConfig, run_baseline
+
+    run_baseline(load_toml(BaselineConfig, config), model, dummy_weights=dummy_weights)
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise InputError("the server runs only on Linux")

@@ -20,7 +20,8 @@ from sealgate_server.demo.watching import wait_for_broker, wait_until_ready
 from sealgate_server.deployment import Plan, create_deployment
 from sealgate_server.engine import install_cpu_engine
 from sealgate_server.gateway.api_keys import add_key
-from sealgate_server.serve import CERTIFICATE_FILE, LOG_FOLDER
+from sealgate_server.serve import LOG_FOLDER
+from sealgate_server.status import CERTIFICATE_FILE
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, *, confidential_gpus: bool) -> None:
         self.adaptations: dict[str, bool] = {}  # filled by `self_test`
+        self.version: str | None = None  # likewise
         self._config = config
         self._confidential_gpus = confidential_gpus
         self._process: EngineProcess | None = None
@@ -129,6 +130,7 @@ class Engine:
         async with self._session(_PROBE_SECONDS) as session:
             probes = Probes(session, self._config)
             info = await probes.server_info()
+            self.version = info.version
             await probes.check_kind_of_model()
             if self._config.embedding:
                 await probes.check_embedding(info)

@@ -41,6 +41,7 @@ class ServerInfo(BaseModel):
     disable_radix_cache: bool
     page_size: int
     max_req_input_len: int
+    version: str | None = None
 
 
 class _PromptDetails(BaseModel):

@@ -8,13 +8,15 @@ from fastapi.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from sealgate_server.gateway import openapi
-from sealgate_server.gateway.errors import not_ready, unknown_model
+from sealgate_server.gateway.errors import ApiError, not_ready, unknown_model
 from sealgate_server.gateway.exchange import Exchange
 from sealgate_server.gateway.metrics import Metrics
 from sealgate_server.gateway.relay import Relay, ready_upstream
 from sealgate_server.gateway.routes import ROUTES
 from sealgate_server.gateway.tenants import Tenants
 from sealgate_server.gateway.web import new_app, wrong_method
+from sealgate_server.overhead.live import LiveOverhead
+from sealgate_server.overhead.setup import SETUP_ROUTE
 from sealgate_server.status import Status
 
 _log = logging.getLogger("sealgate.gateway")
@@ -25,10 +27,10 @@ class Api:
         self._status = status
         self._relay = relay
         self._metrics = metrics
-        self._local_routes = _local_routes(status, tenants)
+        self._local_routes = _local_routes(status, tenants, relay.overhead)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(send, simulated=self._status.simulated)
+        exchange = Exchange(send, simulated=self._status.simulated, is_baseline=self._status.is_baseline)
         route = ROUTES.get(scope["path"])
         try:
             if route is None:
@@ -70,20 +72,23 @@ class Api:
         _log.info("request", extra={"fields": fields})
 
 
-def _local_routes(status: Status, tenants: Tenants) -> FastAPI:
+def _local_routes(status: Status, tenants: Tenants, overhead: LiveOverhead) -> FastAPI:
     app = new_app()
     created = int(time.time())
 
-    def model_card(request: Request) -> dict[str, object]:
+    def admit(request: Request) -> None:
         request.state.exchange.tenant = tenants.authenticate(request.scope["headers"]).tenant.name
         ready_upstream(status)
+
+    def model_card(request: Request) -> dict[str, object]:
+        admit(request)
         return {
             "id": status.served_name,
             "object": "model",
             "created": created,
             "owned_by": "sealgate",
-            "digest": status.model_digest,
-            "simulated": status.simulated,
+            "digest": status.model_digest or None,
+            **status.caveats(),
         }
 
     @app.get("/v1/models", openapi_extra=openapi.NEEDS_KEY)
@@ -97,9 +102,19 @@ def _local_routes(status: Status, tenants: Tenants) -> FastAPI:
             raise unknown_model(status.served_name)
         return JSONResponse(card)
 
+    @app.get(SETUP_ROUTE, openapi_extra=openapi.NEEDS_KEY)
+    async def setup(request: Request) -> Response:
+        """What this server's speed depends on, for `sealgate bench`."""
+        admit(request)
+        if overhead.setup is None:
+            raise not_ready(status.stage)
+        return Response(overhead.setup.to_json(), media_type="application/json")
+
     @app.get("/.well-known/sealgate")
     async def attestation() -> Response:
         """This server's current evidence bundle and grant."""
+        if status.is_baseline:
+            raise ApiError(404, "not_confidential", "This is a baseline server. It has no attestation.")
         if status.attestation_document is None:
             raise not_ready(status.stage)
         return Response(status.attestation_document, media_type="application/json")

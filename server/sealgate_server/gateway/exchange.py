@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from starlette.types import Send
 
 from sealgate_server.gateway.errors import ApiError
+from sealgate_server.overhead.live import Life
 
 CLIENT_LEFT = 499  # nginx's number; it appears only in logs and metrics
 
@@ -21,18 +22,28 @@ class Exchange:
     error_code: str | None = None
     queue_seconds: float | None = None
     first_token_at: float | None = None
+    life: Life | None = None  # from the end of its body to the end of the engine's answer
+    own_seconds = 0.0  # spent checking and rebuilding it, and an answer that is not streamed
+    read_slowly = False  # the caller held the stream up
     one_choice = True
     input_tokens = 0
     cached_tokens = 0
     output_tokens = 0
 
-    def __init__(self, send: Send, *, simulated: bool) -> None:
+    def __init__(self, send: Send, *, simulated: bool, is_baseline: bool = False) -> None:
         self.send = send
         self.started_at = time.perf_counter()
         self.request_id = "req_" + secrets.token_hex(12)
         self.headers: Headers = [(b"x-request-id", self.request_id.encode()), (b"cache-control", b"no-store")]
         if simulated:
             self.headers.append((b"sealgate-simulated", b"true"))
+        if is_baseline:
+            self.headers.append((b"sealgate-confidential", b"false"))
+
+    def note_first_token(self) -> None:
+        self.first_token_at = time.perf_counter()
+        if self.life:
+            self.life.note_first_token(self.first_token_at)
 
     def note_usage(self, usage: object) -> None:
         """Take the counts from a `usage` object of any route."""

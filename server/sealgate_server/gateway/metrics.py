@@ -1,13 +1,19 @@
 """Sealgate's own metrics. Requests add to plain counters; Prometheus objects are built only for a scrape."""
 
 import math
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    SummaryMetricFamily,
+)
 from prometheus_client.utils import floatToGoString
 
 from sealgate import __version__
@@ -15,6 +21,8 @@ from sealgate.errors import Kind
 from sealgate_server.gateway.exchange import Exchange
 from sealgate_server.gateway.slots import Slots
 from sealgate_server.gateway.tenants import Tenants
+from sealgate_server.overhead.live import LiveOverhead, Usage
+from sealgate_server.overhead.live_metrics import overhead_metrics
 from sealgate_server.status import Stage, Status, lease_clock
 
 _BUCKETS_PER_DECADE = 50  # 4.7% apart, so a change of 5% always moves to another bucket
@@ -43,7 +51,9 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, status: Status, tenants: Tenants, slots: Slots) -> None:
+    def __init__(self, status: Status, tenants: Tenants, slots: Slots, overhead: LiveOverhead) -> None:
+        self._overhead = overhead
+        self._succeeded, self._own_seconds = 0, 0.0
         self._status = status
         self._tenants = tenants
         self._slots = slots
@@ -74,6 +84,13 @@ class Metrics:
         if first_token_at is not None:
             self._first_token.observe(first_token_at - exchange.started_at)
         if exchange.status == 200:
+            self._succeeded += 1
+            self._own_seconds += exchange.own_seconds
+            if exchange.life:
+                usage = Usage(exchange.input_tokens, exchange.cached_tokens, exchange.output_tokens)
+                self._overhead.record(
+                    exchange.life, usage, comparable=exchange.one_choice and not exchange.read_slowly
+                )
             self._duration.observe(ended_at - exchange.started_at)
             if first_token_at is not None and exchange.output_tokens > 1 and exchange.one_choice:
                 self._per_token.observe((ended_at - first_token_at) / (exchange.output_tokens - 1))
@@ -95,6 +112,13 @@ class Metrics:
         yield gauge("api_keys_stale", "1 if the key file cannot be used and older keys are in force.", stale)
         for histogram in (self._first_token, self._per_token, self._duration, self._queue):
             yield histogram.family()
+        yield SummaryMetricFamily(
+            "sealgate_gateway_time_seconds",
+            "Time spent checking and rebuilding successful requests and their unstreamed answers.",
+            self._succeeded,
+            self._own_seconds,
+        )
+        yield from overhead_metrics(self._overhead, self._status, time.perf_counter())
 
 
 def _boot_metrics(status: Status) -> Iterator[Metric]:
@@ -105,6 +129,9 @@ def _boot_metrics(status: Status) -> Iterator[Metric]:
     yield gauge(
         "simulated", "1 if the hardware is simulated, so that nothing is confidential.", status.simulated
     )
+    yield gauge(
+        "baseline_server", "1 for `sealgate baseline`, where nothing is confidential.", status.is_baseline
+    )
     yield gauge("ready", "1 if requests are being served.", status.ready_upstream() is not None)
     stages = {stage.value: stage is status.stage for stage in Stage}
     yield _gauges("boot_stage", "1 for the current stage.", "stage", stages)
@@ -113,6 +140,10 @@ def _boot_metrics(status: Status) -> Iterator[Metric]:
     # Zeros from the start, or `increase()` would miss the first refusal.
     results = {**dict.fromkeys(["granted", *(kind.value for kind in Kind)], 0), **status.attestations}
     yield _counters("attestations", "Attestations, at boot and for renewal.", "result", results)
+    attesting = GaugeMetricFamily("sealgate_attestation_duration_seconds", "The latest granted one's time.")
+    if status.attestation_seconds is not None:
+        attesting.add_metric([], status.attestation_seconds)
+    yield attesting
     yield _counters("failed_checks", "Checks that failed.", "check", status.failed_checks)
     left = 0 if status.lease_ends is None else max(0, status.lease_ends - lease_clock())
     yield gauge("lease_remaining_seconds", "Time until serving stops unless the lease is renewed.", left)

@@ -11,6 +11,7 @@ from sealgate_server.gateway import engine_metrics
 from sealgate_server.gateway.engine_client import EngineClient
 from sealgate_server.gateway.metrics import Metrics, gauge
 from sealgate_server.gateway.web import new_app
+from sealgate_server.overhead.live_metrics import graph_share
 from sealgate_server.status import Status
 
 
@@ -30,12 +31,12 @@ def operations_app(
 
     @app.api_route("/healthz", methods=["GET", "HEAD"])
     async def liveness() -> Response:
-        return JSONResponse({"stage": status.stage, "simulated": status.simulated})
+        return JSONResponse({"stage": status.stage, **status.caveats()})
 
     @app.api_route("/readyz", methods=["GET", "HEAD"])
     async def readiness() -> Response:
         ready = status.ready_upstream() is not None and not draining.is_set()
-        report: dict[str, object] = {"ready": ready, "stage": status.stage, "simulated": status.simulated}
+        report: dict[str, object] = {"ready": ready, "stage": status.stage, **status.caveats()}
         if status.error is not None:
             report["error"] = status.error.as_dict()
         return JSONResponse(report, 200 if ready else 503)
@@ -44,7 +45,7 @@ def operations_app(
     async def scrape() -> Response:
         theirs = await engine_metrics.scrape(engine, status.upstream)
         included = gauge("engine_metrics_up", "1 if SGLang's metrics are part of this scrape.", bool(theirs))
-        snapshot = _Snapshot([*metrics.collect(), included, *process.collect()])
+        snapshot = _Snapshot([*metrics.collect(), included, graph_share(theirs), *process.collect()])
         ours = await asyncio.to_thread(generate_latest, snapshot)
         return Response(ours + theirs, media_type="text/plain; version=0.0.4")
 

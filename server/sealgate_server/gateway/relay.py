@@ -26,6 +26,7 @@ from sealgate_server.gateway.routes import RESPONSES, Route
 from sealgate_server.gateway.slots import Slots
 from sealgate_server.gateway.tenants import Tenant, Tenants
 from sealgate_server.listener import Peer, describe_bug
+from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.status import Stage, Status, Upstream
 
 MAX_BODY_BYTES = 64 << 20
@@ -51,12 +52,19 @@ class Relay:
     """What all requests share."""
 
     def __init__(
-        self, status: Status, tenants: Tenants, slots: Slots, engine: EngineClient, worker_turns: Slots
+        self,
+        status: Status,
+        tenants: Tenants,
+        slots: Slots,
+        engine: EngineClient,
+        worker_turns: Slots,
+        overhead: LiveOverhead,
     ) -> None:
         self.status = status
         self.tenants = tenants
         self.slots = slots
         self.engine = engine
+        self.overhead = overhead
         self.preparer = Preparer(status.served_name)
         self.worker = BodyWorker(self.preparer, worker_turns)
         self.held_bytes = 0
@@ -99,8 +107,12 @@ class _Call:
         _check_headers(headers)
         tenant.enter()
         try:
-            with self._peer:  # a caller that leaves cancels this, in whatever phase
-                last = await self._in_a_slot(await self._prepare(receive, key_hash, upstream))
+            try:
+                with self._peer:  # a caller that leaves cancels this, in whatever phase
+                    last = await self._in_a_slot(await self._prepare(receive, key_hash, upstream))
+            finally:
+                if exchange.life:
+                    exchange.life.end(time.perf_counter())
             if self._stream:
                 await exchange.send({"type": "http.response.body", "body": last})
             else:
@@ -130,9 +142,14 @@ class _Call:
 
     async def _prepare(self, receive: Receive, key_hash: str, upstream: Upstream) -> Prepared:
         body, limits = await self._read_body(receive), limits_of(upstream)
+        began = time.perf_counter()
+        self._exchange.life = self._relay.overhead.begin(began)
         if is_small(body):
-            return self._relay.preparer.prepare(self._route, body, key_hash, limits)
-        return await self._relay.worker.prepare(self._tenant.name, self._route, body, key_hash, limits)
+            request = self._relay.preparer.prepare(self._route, body, key_hash, limits)
+        else:
+            request = await self._relay.worker.prepare(self._tenant.name, self._route, body, key_hash, limits)
+        self._exchange.own_seconds = time.perf_counter() - began
+        return request
 
     async def _read_body(self, receive: Receive) -> bytes:
         body = io.BytesIO()
@@ -166,7 +183,10 @@ class _Call:
                 body = await engine.read(self._hold)
             finally:
                 relay.engine.release(engine, upstream)
-            return checked_reply(self._route, body, exchange, relay.status.served_name)
+            began = time.perf_counter()
+            reply = checked_reply(self._route, body, exchange, relay.status.served_name)
+            exchange.own_seconds += time.perf_counter() - began
+            return reply
         finally:
             relay.slots.release()
 
@@ -184,6 +204,7 @@ class _Call:
             return not stream.ended and write(last)
 
         while await engine.feed(forward) and not stream.ended:
+            exchange.read_slowly = True
             await self._peer.catch_up()  # meanwhile the engine's connection fills, and is not read
         if not stream.ended:
             raise engine_failed()

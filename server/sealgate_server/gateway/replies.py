@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from typing import Any, ClassVar
 
 import orjson
@@ -135,7 +134,7 @@ class EventStream:
             raise engine_failed()
         if self._awaiting_token and self._has_token(document):
             self._awaiting_token = False
-            self._exchange.first_token_at = time.perf_counter()
+            self._exchange.note_first_token()
         return self._take(document)
 
     def _has_token(self, document: dict[str, Any]) -> bool:

@@ -15,11 +15,19 @@ from sealgate_server.gateway.relay import Relay
 from sealgate_server.gateway.slots import Slots
 from sealgate_server.gateway.tenants import Tenants
 from sealgate_server.listener import Listener
+from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.status import Status
 
 
 class Gateway:
-    def __init__(self, config: GatewayConfig, status: Status, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        config: GatewayConfig,
+        status: Status,
+        tls: ssl.SSLContext | None,
+        overhead: LiveOverhead | None = None,
+    ) -> None:
+        self._overhead = overhead or LiveOverhead()
         self._config = config
         self._status = status
         self._tls = tls
@@ -32,13 +40,15 @@ class Gateway:
         tenants = Tenants(config.api_keys)
         await tenants.load()
         slots = Slots(config.max_active_requests, config.max_queued_requests, config.queue_timeout)
-        metrics = Metrics(status, tenants, slots)
+        metrics = Metrics(status, tenants, slots, self._overhead)
         draining = asyncio.Event()
         async with AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(tenants.keep_fresh()).cancel)
             engine = stack.enter_context(closing(EngineClient()))
             # The memory that waiting bodies may hold bounds this queue.
-            relay = Relay(status, tenants, slots, engine, Slots(1, sys.maxsize, config.queue_timeout))
+            relay = Relay(
+                status, tenants, slots, engine, Slots(1, sys.maxsize, config.queue_timeout), self._overhead
+            )
             stack.push_async_callback(relay.worker.close)
 
             app = operations_app(status, metrics, engine, draining)

@@ -37,9 +37,8 @@ def overhead_metrics(live: LiveOverhead, status: Status, now: float) -> Iterator
         "Always 1: a field in which the baseline does not match this server.",
         (({"field": each.field}, 1) for each in live.mismatches),
     )
-    if live.baseline is None or live.basis is None:
-        return
-    yield _gauge("overhead_baseline_probe_seconds", "The baseline's probes.", _probes(live.baseline.setup))
+    matching = live.baseline.setup if live.baseline and live.basis else None
+    yield _gauge("overhead_baseline_probe_seconds", "The baseline's probes.", _probes(matching))
     yield _counter(
         "overhead_observed_seconds", f"Time that requests took. {_BASIS}", _by_phase(live.observed.items())
     )
@@ -49,17 +48,19 @@ def overhead_metrics(live: LiveOverhead, status: Status, now: float) -> Iterator
     yield _counter(
         "overhead_requests",
         "Successful requests, by whether the baseline covers them.",
-        (({"outcome": outcome}, live.outcomes[outcome]) for outcome in get_args(Outcome)),
+        (({"outcome": outcome}, live.outcomes[outcome]) for outcome in get_args(Outcome) if matching),
     )
     yield _gauge(
         "overhead_ratio",
         f"Observed / expected - 1, over five minutes. {_BASIS}",
         _by_phase(live.recent_overhead(now).items()),
     )
-    if (coverage := live.recent_coverage(now)) is not None:
-        yield _gauge(
-            "overhead_coverage_ratio", "The share of covered requests, over five minutes.", [({}, coverage)]
-        )
+    coverage = live.recent_coverage(now)
+    yield _gauge(
+        "overhead_coverage_ratio",
+        "The share of covered requests, over five minutes.",
+        [] if coverage is None else [({}, coverage)],
+    )
 
 
 def graph_share(engine_metrics: bytes) -> Metric:

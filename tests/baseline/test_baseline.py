@@ -1,0 +1,164 @@
+import ctypes
+import getpass
+import json
+import os
+import shutil
+import signal
+
+import httpx2
+import pynvml
+import pytest
+from cryptography import x509
+
+from sealgate.documents.parsing import load_toml
+from sealgate.errors import InputError, SealgateError
+from sealgate.simulate import SimulatedHardware, Simulation
+from sealgate_server.baseline import BaselineConfig, machine
+from sealgate_server.baseline.plain_model import PlainModel
+from sealgate_server.doctor import examine
+from sealgate_server.overhead.live_setup import gpu_inventory
+from sealgate_server.overhead.setup import SETUP_ROUTE, Setup, differences
+from tests.support import fake_nvml, fake_torch, fake_tsm
+from tests.support.baseline_server import baseline_server, samples
+from tests.support.bench_results import exact_result, saved
+from tests.support.fake_sglang import open_folder, starts, write_fake_sglang
+from tests.support.site import Site, editing
+
+
+@pytest.fixture
+def python():
+    with open_folder() as folder:
+        python = write_fake_sglang(folder, graphs="captured", server_info={"version": "1.0.1"})
+        fake_torch.install(python)
+        yield python
+
+
+@pytest.fixture
+def site(tmp_path, python):
+    user = {} if os.geteuid() == 0 else {"user": getpass.getuser()}
+    site = Site(tmp_path, gpus=2, engine={"python": str(python), **user})
+    with editing(site.layout.server_config) as config:
+        config["engine"]["device"] = "cuda"
+    return site
+
+
+def setup_of(site):
+    return Setup.model_validate_json(site.call("GET", SETUP_ROUTE).content)
+
+
+def test_it_says_everywhere_that_it_is_not_confidential_and_matches_the_server(site, python, tmp_path):
+    with editing(site.layout.server_config) as config:
+        config["overhead"] = {"baseline": str(tmp_path / "off.json")}  # not there yet
+    with baseline_server(site, tmp_path / "tiny") as child:
+        off, answer = setup_of(site), site.chat()
+        assert (answer.status_code, answer.headers["sealgate-confidential"]) == (200, "false")
+        assert site.call("GET", "/v1/models").json()["data"][0]["confidential"] is False
+        assert site.call("GET", "/.well-known/sealgate").json()["error"]["code"] == "not_confidential"
+        for route in "/healthz", "/readyz":
+            assert httpx2.get(site.metrics_url + route, trust_env=False).json()["confidential"] is False
+        assert samples(site, "baseline_server") == {(): 1}
+        certificate = x509.load_pem_x509_certificate((site.server_config.state_dir / "tls.crt").read_bytes())
+        assert "NOT CONFIDENTIAL" in certificate.subject.rfc4514_string()
+    assert child.returncode == 0
+    assert {json.loads(line)["confidential"] for line in child.output.read_text().splitlines()} == {False}
+    assert (off.cc, off.model_digest, off.engine_version) == ("off", site.digest, "1.0.1")
+    assert off.probes.small_to_gpu_pageable
+
+    saved(tmp_path / "off.json", exact_result(lengths=(1, 100)).model_copy(update={"setup": off}))
+    with site.broker(), site.server():
+        site.wait_until(lambda state: state.ready)
+        on, answer = setup_of(site), site.chat()
+        assert (on.cc, on.model_shape, differences(off, on)) == ("simulated", off.model_shape, [])
+        assert "sealgate-confidential" not in answer.headers
+        site.api_key = "wrong"
+        assert site.call("GET", SETUP_ROUTE).status_code == 401
+        assert samples(site, "overhead_ratio").keys() == {("simulated", "unstreamed")}
+        assert samples(site, "gpu_cc_mode").keys() == {("0", "simulated"), ("1", "simulated")}
+        assert ("simulated", "small_to_gpu_pageable") in samples(site, "probe_seconds")
+        assert ("off", "small_to_gpu_pageable") in samples(site, "overhead_baseline_probe_seconds")
+        assert samples(site, "graph_pass_ratio") == {("prefill",): 0}
+        assert samples(site, "engine_adaptation")["autotuner_global_timer",] == 1
+        assert samples(site, "attestation_duration_seconds")[()] > 0
+        (advice,) = [each for name, each in examine(site.layout.server_config).findings if name == "tuning"]
+        assert (advice.status, "eagerly" in advice.message) == ("warning", True)
+    plain, sealed = starts(python)
+    assert plain["files"] == sealed["files"]
+
+
+def test_dummy_weights_need_only_the_config_and_a_dead_engine_ends_the_server(site, python, tmp_path):
+    (folder := tmp_path / "shape").mkdir()
+    shutil.copy(tmp_path / "tiny" / "config.json", folder)
+    with baseline_server(site, folder, "--dummy-weights") as child:
+        setup = setup_of(site)
+        (start,) = starts(python)
+        os.kill(start["pid"], signal.SIGKILL)
+        assert child.wait(20) == 1
+    assert "the engine ended with status 137" in child.output.read_text()
+    assert (setup.model_digest, "extra_args" in setup.engine_settings) == (None, False)
+    assert setup.model_shape
+    assert (list(start["files"]), start["load_format"]) == (["config.json"], "dummy")
+
+
+def test_the_broker_table_is_not_read(site):
+    with editing(site.layout.server_config) as config:
+        config["broker"] = {"url": "no such thing"}
+    assert load_toml(BaselineConfig, site.layout.server_config).engine.served_name == "tiny"
+
+
+def test_folders_that_cannot_be_served_are_named(site, tmp_path):
+    with pytest.raises(InputError, match="has no key"):
+        PlainModel(site.server_config.model, dummy_weights=True)
+    with pytest.raises(InputError, match=r"no config\.json"):
+        PlainModel(tmp_path / "missing", dummy_weights=True)
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    (root := tmp_path / "root" / "proc").mkdir(parents=True)
+    (root / "cpuinfo").write_text("flags : fpu sev_snp\n")  # a host, not a guest
+    monkeypatch.setattr(machine, "ROOT", root.parent)
+    return root.parent
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("dev/tdx_guest", ""),
+        ("dev/sev-guest", ""),
+        ("proc/cpuinfo", "flags : fpu tdx_guest"),
+        ("proc/cpuinfo", "flags : hypervisor sev_snp"),
+    ],
+)
+def test_it_refuses_a_tee(root, name, text):
+    machine.require_cc_off(root / "tsm")
+    (root / name).parent.mkdir(exist_ok=True)
+    (root / name).write_text(text)
+    with pytest.raises(SealgateError, match="inside a TEE"):
+        machine.require_cc_off(root / "tsm")
+
+
+def test_it_refuses_a_machine_that_makes_reports(root, site, tmp_path):
+    with fake_tsm.mounted(tmp_path, site.layout.simulation) as tsm:
+        tsm.behave("tdx_guest")
+        with pytest.raises(SealgateError, match="makes attestation reports"):
+            machine.require_cc_off(tmp_path / "report")
+
+
+def test_it_refuses_gpus_in_cc_mode_and_those_that_do_not_tell(root, site, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_NVML_DIR", str(tmp_path))
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(fake_nvml.build(tmp_path))))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    gpus = fake_nvml.FakeGpus(tmp_path)
+    gpus.install(
+        SimulatedHardware(Simulation.load(site.layout.simulation), tee="tdx", gpus=2).gpu_evidence(bytes(32))
+    )
+    with pytest.raises(SealgateError, match="GPUs in CC mode"):
+        machine.require_cc_off(root / "tsm")
+    gpus.set(cc_feature=0, multi_gpu_mode=0)
+    machine.require_cc_off(root / "tsm")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda handle: "NVIDIA H100")
+    monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", lambda: "580.1")
+    assert gpu_inventory() == (("NVIDIA H100",) * 2, "580.1")
+    gpus.set(nvmlSystemGetConfComputeSettings=999)
+    with pytest.raises(SealgateError, match="NVML"):
+        machine.require_cc_off(root / "tsm")
