@@ -1,0 +1,97 @@
+import json
+import re
+import subprocess
+from itertools import combinations
+
+import httpx2
+
+from tests.support import needs
+from tests.support.bench_results import exact_result, saved
+from tests.support.gateway import eventually
+from tests.support.loaded_engine import loaded_engine
+from tests.support.prometheus import prometheus
+from tests.support.running import demo
+from tests.support.site import Site, editing, tiny_model
+
+RULES = needs.CHECKOUT / "deploy" / "prometheus" / "sealgate.rules.yml"
+DASHBOARD = needs.CHECKOUT / "deploy" / "grafana" / "sealgate.json"
+PANELS = json.loads(DASHBOARD.read_text())["panels"]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+NEED_A_BASELINE = {"Slowdown that is NOT a CC measurement", "Requests that the baseline covers"}
+# These need a real engine on a GPU, or a refusal.
+EMPTY_IN_THE_DEMO = {
+    "CC overhead",
+    "Passes in a CUDA graph",
+    "Start-up probes",
+    "Adaptations",
+    "Failed checks since the start",
+}
+
+
+def empty_panels(query):
+    """Prometheus answers a query that is not valid with an error, which `query` raises."""
+
+    def results(target):
+        return query(target["expr"].replace("$instance", ".+").replace("$__rate_interval", "1m"))
+
+    found = {
+        panel["title"]: [results(each) for each in panel["targets"]] for panel in PANELS if "targets" in panel
+    }
+    return {title for title, answers in found.items() if not any(answers)}
+
+
+def test_the_rules_pass_their_tests_and_each_alert_has_one():
+    cases = RULES.with_suffix(".test.yml")
+    done = subprocess.run([needs.program("promtool"), "test", "rules", cases], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert set(re.findall(r"- alert: (\w+)", RULES.read_text())) == set(
+        re.findall(r"alertname: (\w+)", cases.read_text())
+    )
+
+
+def test_panels_are_distinct_and_do_not_overlap():
+    def cells(panel):
+        at = panel["gridPos"]
+        assert at["x"] + at["w"] <= 24
+        return {(at["x"] + x, at["y"] + y) for x in range(at["w"]) for y in range(at["h"])}
+
+    for a, b in combinations(PANELS, 2):
+        assert a["id"] != b["id"]
+        assert not cells(a) & cells(b)
+
+
+def test_every_query_runs_on_the_demo_and_a_simulation_is_never_shown_as_cc(tmp_path):
+    assert "sealgate bench run" in "".join(
+        panel["options"]["content"] for panel in PANELS if panel["type"] == "text"
+    )
+    with loaded_engine() as engine:
+        site = Site(tmp_path, engine={"url": engine.url})
+        result = exact_result(lengths=(1, 100), model="tiny", model_digest=site.digest, sealgate_version=None)
+        with editing(site.layout.server_config) as config:
+            config["overhead"] = {"baseline": str(saved(tmp_path / "off.json", result))}
+        with (
+            demo(
+                tmp_path / "demo", "--model", tiny_model(tmp_path / "m"), "--engine-url", engine.url
+            ) as running,
+            site.broker(),
+            site.server(),
+            prometheus(tmp_path / "bare", running.metrics_url) as bare,
+            prometheus(tmp_path / "full", site.metrics_url) as full,
+        ):
+            site.wait_until(lambda state: state.ready)
+            request = {"messages": HELLO, "max_tokens": 4, "stream": True}
+
+            def traffic_shows():
+                list(running.client.chat.completions.create(model=running.model, **request))
+                site.call("POST", "/v1/chat/completions", json={"model": "tiny", **request})
+                return all(query("rate(sealgate_output_tokens_total[1m]) > 0") for query in (bare, full))
+
+            eventually(traffic_shows, 60)
+            assert empty_panels(bare) == EMPTY_IN_THE_DEMO | NEED_A_BASELINE
+            assert empty_panels(full) == EMPTY_IN_THE_DEMO
+            assert [each["metric"]["state"] for each in bare("sealgate_overhead_baseline == 1")] == ["none"]
+            # A misspelt name gives an empty answer too.
+            scrape = httpx2.get(f"{site.metrics_url}/metrics", trust_env=False).text
+            names = set(re.findall(r"sealgate_\w+", DASHBOARD.read_text() + RULES.read_text()))
+            assert names - set(re.findall(r"sealgate_\w+", scrape)) == set()
