@@ -1,0 +1,34 @@
+"""Simulated logs of format 1, which every later release must open. Never write them anew."""
+
+from pathlib import Path
+
+import pytest
+
+from sealgate.audit import verify_logs
+from sealgate.documents.parsing import parse_toml
+from sealgate.errors import NotAllowed
+from sealgate.log.blobs import BlobStore
+from sealgate.log.notes import VerifierKey
+from sealgate.policy import Policy, decide
+from sealgate.protocol.archive import stored_bundle
+from tests.support import needs
+from tests.support.site import logged_decisions
+
+
+@pytest.mark.parametrize("tee", ["tdx", "snp"])
+def test_the_logs_verify_and_their_bundles_and_policies_give_the_same_decisions(tee):
+    folder = needs.CHECKOUT / "tests" / "fixtures" / "audit-v1" / tee
+    broker, server = verify_logs([folder], VerifierKey.load(folder / "broker.pub"), allow_simulated=True)
+    assert (broker.outcomes, server.requests) == ({"refused": 1, "granted": 1}, 1)
+    blobs = BlobStore(Path(broker.folder))
+
+    def decide_again(decision):
+        policy = parse_toml(Policy, blobs.get(decision.blobs["policy"]).decode(), Path("policy.toml"))
+        return decide(stored_bundle(decision, blobs), policy, at=decision.time)
+
+    refusal, grant = logged_decisions(folder / "log", folder / "broker.pub")
+    with pytest.raises(NotAllowed, match=r"policy\.expired"):
+        decide_again(refusal)
+    approval = decide_again(grant)
+    assert approval.lease_at(grant.time) == grant.lease
+    assert approval.bundle.digest.hex() in Path(server.folder, "records.jsonl").read_text()
