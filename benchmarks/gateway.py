@@ -119,7 +119,7 @@ async def stall(rounds: int) -> None:
         "60,000 messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}] * 60_000,
         "an image of 57 MiB": [{"role": "user", "content": [image]}],
     }
-    # The large requests name another model: they get all of the gateway's work and then its 404, so that
+    # The large requests name another model: they are read, parsed and validated, and get a 404, so that
     # the engine, which parses on the loop that paces it, adds no stall of its own.
     async with proxies(TOKEN_SECONDS, rig.sealgate) as [(target, session)]:
 
