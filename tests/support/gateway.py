@@ -19,6 +19,7 @@ from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import Gateway
 from sealgate_server.gateway.api_keys import add_key
 from sealgate_server.listener import Listener, tls_context
+from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.status import Stage, Status, Upstream, lease_clock
 
 MODEL = "acme/paced-1"
@@ -89,7 +90,9 @@ class RunningGateway:
         self.ca_cert.write_bytes(tls.certificate_pem)
         self.trust = trusting(tls.certificate_pem)
         self.http = httpx2.Client(base_url=self.url, verify=self.trust, timeout=30, trust_env=False)
-        self._gateway = Gateway(self.config, self.status, tls_context(tls.certificate_pem, tls.key_pem))
+        self.overhead = LiveOverhead()
+        context = tls_context(tls.certificate_pem, tls.key_pem)
+        self._gateway = Gateway(self.config, self.status, context, self.overhead)
         self._submit = submit
         submit(self._gateway.start()).result()
 
