@@ -15,11 +15,12 @@ _HEAD = """\
 | Code | Verdict | Means |
 |---|---|---|
 | 0 | `ok` | |
-| 1 | `error` | any other error |
+| 1 | `error` | any other error, or a failed `--min-retained` |
 | 2 | `error` | a bad argument or input file |
 | 3 | `not-genuine` | something is forged, altered or replayed |
 | 4 | `not-allowed` | it is genuine, and the policy does not accept it |
 | 5 | `could-not-check` | something needed for a verdict is missing, expired or unreachable |
+| 130 | | Ctrl-C ended a command before it was done |
 
 With `--json`, a refusal has `verdict` and `failures`, each with `id`, `kind`, `message`, `expected`,
 `observed` and `next_step`. If checks of several kinds fail, the lowest code wins. Ids are stable; texts may
