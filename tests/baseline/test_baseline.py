@@ -18,10 +18,11 @@ from sealgate_server.baseline.plain_model import PlainModel
 from sealgate_server.doctor import examine
 from sealgate_server.overhead.live_setup import gpu_inventory
 from sealgate_server.overhead.setup import SETUP_ROUTE, Setup, differences
-from tests.support import fake_nvml, fake_torch, fake_tsm
+from tests.support import fake_azure, fake_nvml, fake_torch, fake_tsm
 from tests.support.baseline_server import baseline_server, samples
 from tests.support.bench_results import exact_result, saved
 from tests.support.fake_sglang import open_folder, starts, write_fake_sglang
+from tests.support.paced_engine import paced_engine
 from tests.support.site import Site, editing
 
 
@@ -142,6 +143,25 @@ def test_it_refuses_a_machine_that_makes_reports(root, site, tmp_path):
         tsm.behave("tdx_guest")
         with pytest.raises(SealgateError, match="makes attestation reports"):
             machine.require_cc_off(tmp_path / "report")
+        tsm.behave("tdx_guest", outblob=b"")  # a TEE whose quote service is down
+        with pytest.raises(SealgateError, match="inside a TEE"):
+            machine.require_cc_off(tmp_path / "report")
+
+
+def test_it_refuses_a_confidential_vm_of_azures(root, site, tmp_path):
+    (tmp_path / "azure").mkdir()
+    with fake_azure.running(tmp_path / "azure", Simulation.load(site.layout.simulation)) as vm:
+        vm.behave("snp")
+        vm.hardware().cpu_evidence(bytes(64))
+        with pytest.raises(SealgateError, match="Azure's paravisor"):
+            machine.require_cc_off(root / "tsm", vm.device)
+
+
+def test_someone_elses_engine_is_not_known_to_have_cc_off(tmp_path):
+    with paced_engine() as engine:
+        site = Site(tmp_path, engine={"url": engine.url})
+        with baseline_server(site, tmp_path / "tiny"):
+            assert setup_of(site).cc == "unknown"
 
 
 def test_it_refuses_gpus_in_cc_mode_and_those_that_do_not_tell(root, site, tmp_path, monkeypatch):

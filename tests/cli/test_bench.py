@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from sealgate.errors import InputError
 from sealgate_server.cli.bench import app
 from sealgate_server.overhead.result import load_result
+from sealgate_server.overhead.setup import Setup
 from tests.support.bench_results import exact_result, saved
 from tests.support.cli import sealgate, sealgate_json
 from tests.support.gateway import MARKER, eventually, running_gateway
@@ -32,6 +33,7 @@ def files(tmp_path):
 def test_a_run_through_the_gateway_is_exact_says_simulated_and_stores_no_secret(tmp_path):
     (tmp_path / "prompts").write_text(json.dumps({"prompt": MARKER}))
     with loaded_engine() as engine, running_gateway(tmp_path, engine) as gateway:
+        gateway.overhead.describe(Setup(cc="simulated", sealgate_version="1"))  # as boot does
         key, command = (
             gateway.keys["alice"],
             ("bench", "run", gateway.url, "--cacert", gateway.ca_cert, *SHORT),

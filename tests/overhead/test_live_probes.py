@@ -1,6 +1,9 @@
 import asyncio
+import json
 import os
 import pwd
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -8,6 +11,7 @@ import psutil
 import pytest
 
 from sealgate_server.config.engine import EngineConfig
+from sealgate_server.engine import warden
 from sealgate_server.overhead import live_probes
 from sealgate_server.overhead.live_probes import ProbeRun
 from sealgate_server.overhead.live_setup import guarded_shape
@@ -70,6 +74,15 @@ def test_a_failure_loses_only_the_probes_that_it_hits(python, fault, count, capl
     with started(python) as run:
         assert len(timings(run)) == count
     assert "some probes failed" in caplog.text
+
+
+def test_they_are_as_restricted_as_the_engine():
+    as_root = os.geteuid() == 0
+    switch = json.dumps({"user": 65534, "group": 65534, "extra_groups": []} if as_root else {})
+    command = [sys.executable, "-I", "-S", warden.__file__, switch, "/bin/cat", "/proc/self/status"]
+    status = dict(line.split(":", 1) for line in subprocess.check_output(command, text=True).splitlines())
+    assert (status["NoNewPrivs"].strip(), status["Umask"].strip()) == ("1", "0077")
+    assert set(status["Uid"].split()) == {str(65534 if as_root else os.geteuid())}
 
 
 def test_a_hang_is_ended_at_the_time_limit(python):

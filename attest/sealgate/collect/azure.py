@@ -12,7 +12,7 @@ import httpx2
 
 from sealgate.collect import checks
 from sealgate.collect.tpm import Tpm, open_tpm
-from sealgate.errors import CouldNotCheck, NotGenuine
+from sealgate.errors import CouldNotCheck, NotGenuine, Refusal
 from sealgate.evidence import azure, snp, tdx
 from sealgate.evidence.types import AzureEvidence, CpuEvidence, VtpmQuote
 
@@ -40,6 +40,15 @@ def cpu_evidence(device: Path, metadata_url: str, report_data: bytes) -> CpuEvid
         return CpuEvidence(tee="tdx", report=_td_quote(metadata_url, hcl), azure=vtpm)
     table = _certificate_table(metadata_url)
     return CpuEvidence(tee="snp", report=hcl.hardware_report, certificate_table=table, azure=vtpm)
+
+
+def has_paravisor(device: Path) -> bool:
+    """Whether this is a confidential VM of Azure's. It changes nothing in the TPM."""
+    try:
+        with _lock, open_tpm(device) as tpm:
+            return tpm.nv_size(_HCL_REPORT_INDEX) is not None
+    except Refusal:
+        return False
 
 
 def _fresh_report(tpm: Tpm, report_data: bytes) -> azure.HclReport:

@@ -81,7 +81,7 @@ class _Run:
 async def serve_baseline(
     config: BaselineConfig, folder: Path, stop: asyncio.Event, *, dummy_weights: bool
 ) -> None:
-    require_cc_off(config.hardware.tsm_dir)
+    require_cc_off(config.hardware.tsm_dir, config.hardware.tpm_device)
     model = PlainModel(folder, dummy_weights=dummy_weights)
     preflight(config.engine)
     run = _Run(config.engine, model, dummy_weights=dummy_weights)

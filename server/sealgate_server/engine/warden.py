@@ -4,6 +4,8 @@ It runs as the server's user in a session of its own, with the standard library 
 socket to the server, on which it gets its `Plan` as a line of JSON. A further byte asks it to free the model,
 and it answers FREED. When the socket closes or the engine ends, it kills every process below it, removes the
 engine's files and exits with the engine's status.
+
+Given a user and a command as arguments, it only becomes that command.
 """
 
 import contextlib
@@ -160,5 +162,19 @@ def main() -> int:
     return status if status >= 0 else 128 - status
 
 
+def become(switch: Any, command: list[str]) -> None:
+    """Turn into `command`, as restricted as the engine. A fork of the server must never change its user."""
+    _restrict()
+    os.umask(0o077)
+    if switch:
+        os.setgroups(switch["extra_groups"])
+        os.setgid(switch["group"])
+        os.setuid(switch["user"])
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.execv(command[0], command)
+
+
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        become(json.loads(sys.argv[1]), sys.argv[2:])
     sys.exit(main())

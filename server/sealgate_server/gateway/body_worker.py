@@ -1,12 +1,16 @@
 """Large bodies are rebuilt in a child process. In a thread, the parser would hold the GIL against streams."""
 
 import asyncio
+import io
 import pickle
+import socket
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, Any
+
+import orjson
 
 from sealgate_server.engine.upstream import ModelLimits
 from sealgate_server.gateway.bodies import Prepared, Preparer
@@ -18,7 +22,12 @@ from sealgate_server.process import keep_memory_private
 # Up to these, a body takes a few milliseconds at worst.
 _MAX_SMALL_BYTES = 256 << 10
 _MAX_SMALL_PARTS = 1000
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import work; work()"
+_SIZES = struct.Struct("!QQ")
+# PR_SET_DUMPABLE comes before the imports, which take a while.
+_START = (
+    "import ctypes, sys; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); "
+    f"sys.path[:] = sys.argv[1:]; from {__name__} import work; work()"
+)
 
 
 def is_small(raw: bytes) -> bool:
@@ -35,6 +44,7 @@ class BodyWorker:
         self._turns = turns
         self._pipes = ThreadPoolExecutor(1, "large-bodies")  # the only thread that starts or talks to it
         self._child: subprocess.Popen[bytes] | None = None
+        self._channel: io.BufferedRWPair | None = None
 
     async def prepare(
         self, tenant: str, route: Route, raw: bytes, key_hash: str, limits: ModelLimits | None
@@ -54,62 +64,78 @@ class BodyWorker:
 
     def _ask(self, job: object, raw: bytes) -> Prepared:
         try:
-            if self._child is None or self._child.poll() is not None:
+            if self._channel is None or self._child is None or self._child.poll() is not None:
                 self._end_child()
-                self._child = subprocess.Popen(
-                    [sys.executable, "-I", "-B", "-c", _START, *sys.path],
-                    env={},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C must not end it while requests drain
-                )
-            assert self._child.stdin and self._child.stdout
-            _send(self._child.stdin, job, raw)
-            outcome, body = _receive(self._child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+                self._channel = self._start_child()
+            _send(self._channel, pickle.dumps(job), raw)
+            head, body = _receive(self._channel)
+            outcome = orjson.loads(head)  # never pickle in this direction: this process holds the keys
+        except (OSError, EOFError, orjson.JSONDecodeError):
             self._end_child()
             raise overloaded() from None
-        if isinstance(outcome, Prepared):
-            return outcome._replace(body=body)
-        status, code, message, param = outcome
-        raise ApiError(status, code, message, param=param)
+        if "error" in outcome:
+            status, code, message, param = outcome["error"]
+            raise ApiError(status, code, message, param=param)
+        return Prepared(body=body, **outcome)
+
+    def _start_child(self) -> io.BufferedRWPair:
+        # Unlike a pipe, a socket cannot be opened again through /proc before the child makes itself private.
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-I", "-B", "-c", _START, *sys.path],
+                env={},
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C must not end it while requests drain
+            )
+            return ours.makefile("rwb")
 
     def _end_child(self) -> None:
         if child := self._child:
             self._child = None
-            with suppress(OSError), child:
-                child.kill()
+            child.kill()
+            child.wait()
+        if channel := self._channel:
+            self._channel = None
+            with suppress(OSError):
+                channel.close()
 
 
-def _send(pipe: IO[bytes], head: object, body: bytes) -> None:
-    """The body goes around pickle, which would copy it with the GIL held."""
-    pickle.dump((head, len(body)), pipe)
-    pipe.write(body)
-    pipe.flush()
+def _send(channel: io.BufferedRWPair, head: bytes, body: bytes) -> None:
+    """The body travels apart, since serialising it would copy it with the GIL held."""
+    channel.write(_SIZES.pack(len(head), len(body)) + head)
+    channel.write(body)
+    channel.flush()
 
 
-def _receive(pipe: IO[bytes]) -> tuple[Any, bytes]:
-    head, size = pickle.load(pipe)
-    if len(body := pipe.read(size)) < size:
+def _read(channel: io.BufferedRWPair, size: int) -> bytes:
+    if len(data := channel.read(size)) < size:
         raise EOFError
-    return head, body
+    return data
 
 
-def _answer_one() -> None:
-    (preparer, path, key_hash, limits), raw = _receive(sys.stdin.buffer)
+def _receive(channel: io.BufferedRWPair) -> tuple[bytes, bytes]:
+    head_size, body_size = _SIZES.unpack(_read(channel, _SIZES.size))
+    return _read(channel, head_size), _read(channel, body_size)
+
+
+def _answer_one(channel: io.BufferedRWPair) -> None:
+    head, raw = _receive(channel)
+    preparer, path, key_hash, limits = pickle.loads(head)
     try:
-        prepared = preparer.prepare(ROUTES[path], raw, key_hash, limits)
+        outcome = preparer.prepare(ROUTES[path], raw, key_hash, limits)._asdict()
     except Exception as caught:
         error = caught if isinstance(caught, ApiError) else internal_error()
-        _send(sys.stdout.buffer, (error.status, error.code, str(error), error.param), b"")
-    else:
-        _send(sys.stdout.buffer, prepared._replace(body=b""), prepared.body)
+        outcome = {"error": (error.status, error.code, str(error), error.param), "body": b""}
+    body = outcome.pop("body")
+    _send(channel, orjson.dumps(outcome), body)
 
 
 def work() -> None:
-    """The child's main program. It ends when the server does, which closes its input."""
+    """The child's main program. It ends when the server does, which closes its socket."""
     keep_memory_private()
-    with suppress(EOFError):
+    with socket.socket(fileno=0).makefile("rwb") as channel, suppress(EOFError):
         while True:
-            _answer_one()
+            _answer_one(channel)

@@ -5,10 +5,12 @@ memory and is idle, and it is gone before the first request.
 """
 
 import asyncio
+import json
 import logging
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -18,7 +20,7 @@ from pydantic import ValidationError
 
 from sealgate.errors import SealgateError
 from sealgate_server.config.engine import EngineConfig
-from sealgate_server.engine import settings
+from sealgate_server.engine import settings, warden
 from sealgate_server.engine.account import switch_to_engine
 from sealgate_server.overhead import live_probe_program as program
 from sealgate_server.overhead.setup import GRAPH_KERNELS, LARGE_COPY_BYTES, SMALL_COPY_BYTES, ProbeTimings
@@ -44,16 +46,16 @@ class ProbeRun:
             return
         python, sizes = settings.interpreter(config), (GRAPH_KERNELS, SMALL_COPY_BYTES, LARGE_COPY_BYTES)
         try:
+            as_engine = [sys.executable, "-I", "-S", warden.__file__, json.dumps(switch_to_engine(config))]
             # As text, since our files may be closed to the engine's user.
             self._process = subprocess.Popen(
-                [str(python), "-c", Path(program.__file__).read_text(), *map(str, sizes)],
+                [*as_engine, str(python), "-c", Path(program.__file__).read_text(), *map(str, sizes)],
                 cwd=python.parent,  # `-c` imports from it
                 env=settings.environment(config, NO_HOME, confidential_gpus=confidential_gpus),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
-                **switch_to_engine(config),
             )
         except (OSError, SealgateError) as error:
             _log.warning("the probes did not start", extra={"fields": {"error": str(error)}})

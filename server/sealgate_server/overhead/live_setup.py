@@ -62,7 +62,7 @@ class Survey:
 
     def _cc_state(self, status: Status) -> CcState:
         if status.is_baseline:
-            return "off"
+            return "off" if self._config.url is None else "unknown"
         if status.simulated:
             return "simulated"
         protected = bool(status.gpu_modes) and set(status.gpu_modes) <= {"on", "protected-pcie"}
