@@ -17,6 +17,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,11 +25,13 @@ from statistics import quantiles
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for tests.support
 
+from stopwatch import stopwatch
+
 from sealgate_server.overhead.endpoint import connect
 from sealgate_server.overhead.filler import calibrate
 from sealgate_server.overhead.loading import load_run
 from sealgate_server.overhead.result import Load
-from sealgate_server.overhead.runs import LATENCY, THROUGHPUT, TOKEN_TIME, TTFT, values
+from sealgate_server.overhead.runs import LATENCY, THROUGHPUT, TOKEN_TIME, TTFT, Metric, values
 from tests.support.cli import sealgate_json
 from tests.support.sglang import small_model, use_engine_cache
 from tests.support.stock_sglang import stock_sglang
@@ -143,30 +146,52 @@ def sglang_client(folder: Path, url: str) -> Iterator[Callable[[int], None]]:
 
 
 def agreement(folder: Path, url: str, rounds: int) -> bool:
-    """Each run of their client is set against the mean of ours just before and after it."""
+    """Each run of their client is set against the mean of ours just before and after it.
+
+    An engine on a CPU changes its pace between runs, so each is also taken relative to a stopwatch before it.
+    """
     options = f"--input-tokens={INPUT_TOKENS}", f"--output-tokens={OUTPUT_TOKENS}", f"--requests={REQUESTS}"
-    with sglang_client(folder, url) as their_client:
+    names, paces = ("a", "b", "sglang.jsonl"), defaultdict(list)
+    with stopwatch(url) as watch, sglang_client(folder, watch.url) as their_client:
         for turn in range(rounds):
             first, second = ("a", "b") if turn % 2 else ("b", "a")
             for concurrency in CONCURRENCY:
                 ours = f"{turn:03}-{concurrency}", *options, f"--concurrency={concurrency}"
-                measure(url, folder / first, *ours)
-                their_client(concurrency)
-                measure(url, folder / second, *ours)
-    a, b, theirs = (list(load_run(folder / name).by_load().values()) for name in ("a", "b", "sglang.jsonl"))
-    medians = []
-    print("`bench run` against SGLang's client, in percent: the median of the rounds (and their quartiles)")
-    for concurrency, *runs in zip(CONCURRENCY, a, b, theirs, strict=True):
-        cells = []
-        for metric in METRICS:
-            figures = zip(*(values(repeats, metric) for repeats in runs), strict=True)
-            low, median, high = quantiles(
-                [100 * ((x + y) / 2 / z - 1) for x, y, z in figures], method="inclusive"
-            )
-            medians.append(abs(median))
-            cells.append(f"{metric.key} {median:+.1f} ({low:+.1f} to {high:+.1f})")
-        print(f"  {concurrency} at once: {', '.join(cells)}")
-    return verdict(f"within 5% at every load; the largest gap is {max(medians):.1f}%", max(medians) <= 5)
+                for name in (first, "sglang.jsonl", second):
+                    if name == "sglang.jsonl":
+                        their_client(concurrency)
+                    else:
+                        measure(watch.url, folder / name, *ours)
+                    paces[name, concurrency].append(watch.of_last(REQUESTS, OUTPUT_TOKENS))
+    runs = {
+        name: dict(zip(CONCURRENCY, load_run(folder / name).by_load().values(), strict=True))
+        for name in names
+    }
+
+    def as_reported(name: str, concurrency: int, metric: Metric) -> list[float]:
+        return values(runs[name][concurrency], metric)
+
+    def at_equal_pace(name: str, concurrency: int, metric: Metric) -> list[float]:
+        pairs = zip(as_reported(name, concurrency, metric), paces[name, concurrency], strict=True)
+        return [value / pace[metric] for value, pace in pairs]
+
+    met = []
+    for title, figures_of in (("as reported", as_reported), ("relative to the stopwatch", at_equal_pace)):
+        medians = []
+        print(f"`bench run` against SGLang's client, {title}, in percent: the median (and quartiles)")
+        for concurrency in CONCURRENCY:
+            cells = []
+            for metric in METRICS:
+                figures = zip(*(figures_of(name, concurrency, metric) for name in names), strict=True)
+                gaps = [100 * ((x + y) / 2 / z - 1) for x, y, z in figures]
+                low, median, high = quantiles(gaps, method="inclusive")
+                medians.append(abs(median))
+                cells.append(f"{metric.key} {median:+.1f} ({low:+.1f} to {high:+.1f})")
+            print(f"  {concurrency} at once: {', '.join(cells)}")
+        met.append(
+            verdict(f"within 5% at every load; the largest gap is {max(medians):.1f}%", max(medians) <= 5)
+        )
+    return all(met)
 
 
 def clients(folder: Path, rounds: int) -> bool:
