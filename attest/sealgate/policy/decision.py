@@ -61,17 +61,22 @@ def decide(bundle: Bundle, policy: Policy, *, at: int, asker: Asker | None = Non
         if identity.broker_key != str(asker.broker_key):
             raise checks.BROKER_KEY.error(asker.broker_key, identity.broker_key)
 
-    rules = rules_for(policy, identity.model, asker.customer if asker else None)
-    if not rules:
+    nearest = nearest_rule(policy, identity, claims, customer=asker.customer if asker else None, at=at)
+    if nearest is None:
         wanted = f"{asker.customer} with {identity.model}" if asker else identity.model
         raise checks.NO_RULE.error(f"a rule for {wanted}", "none")
-    # The nearest rule says best what is wrong.
-    rule, failures = min(
-        ((rule, mismatches(rule, identity, claims, at=at)) for rule in rules),
-        key=lambda candidate: len(candidate[1]),
-    )
+    rule, failures = nearest
     raise_if_any(failures)
     return Approval(bundle, identity, claims, rule)
+
+
+def nearest_rule(
+    policy: Policy, identity: Identity, claims: Claims, *, customer: str | None, at: int
+) -> tuple[Rule, list[Failure]] | None:
+    """The rule with the fewest mismatches, which says best what is wrong, and those mismatches."""
+    rules = rules_for(policy, identity.model, customer)
+    candidates = ((rule, mismatches(rule, identity, claims, at=at)) for rule in rules)
+    return min(candidates, key=lambda candidate: len(candidate[1]), default=None)
 
 
 def rules_for(policy: Policy, model: str, customer: str | None) -> list[Rule]:

@@ -14,7 +14,7 @@ from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import Asker, Policy, Rule, decide, verify_bundle
 from sealgate.policy.checks import BROKER_KEY
-from sealgate.policy.decision import mismatches, rules_for
+from sealgate.policy.decision import mismatches, nearest_rule
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import propose_rule
 from sealgate.policy.revocations import Revocations
@@ -108,10 +108,9 @@ def waiting_servers(config: BrokerConfig, policy: Policy, key: VerifierKey) -> l
             decide(bundle, policy, at=decision.time, asker=Asker(customer, key, Revocations(version=1)))
         except NotAllowed as error:
             identity = parse_identity(bundle.identity)
-            rules = rules_for(policy, identity.model, customer)
-            distances = [len(mismatches(rule, identity, claims, at=decision.time)) for rule in rules]
-            nearest = rules[distances.index(min(distances))] if rules else None
-            waiting.append(WaitingServer(customer, bundle, claims, error.failures, nearest))
+            nearest = nearest_rule(policy, identity, claims, customer=customer, at=decision.time)
+            rule = nearest[0] if nearest else None
+            waiting.append(WaitingServer(customer, bundle, claims, error.failures, rule))
         except Refusal:  # a rule was added since, and no further one would help
             continue
     return waiting

@@ -1,7 +1,6 @@
 """`sealgate init`, `sealgate serve` and `sealgate baseline`."""
 
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -11,6 +10,7 @@ import typer
 from sealgate.errors import InputError, printable
 from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, own_command, print_json
 from sealgate_server.cli.progress import byte_progress
+from sealgate_server.cli.signals import unwind_on_sigterm
 
 if TYPE_CHECKING:
     from sealgate_server.deployment import Layout
@@ -34,8 +34,7 @@ def init(
 
     from sealgate_server.deployment import Layout, Plan, create_deployment
 
-    # As an exception, like Ctrl-C, so that the unfinished folder is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    unwind_on_sigterm()
     plan, layout = Plan(model, broker_url, tee=simulate), Layout(folder)
     with byte_progress("Sealing") as progress:
         sealed = create_deployment(folder, plan, progress).sealed

@@ -1,8 +1,6 @@
 """`sealgate model`."""
 
 import os
-import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +9,7 @@ import typer
 from sealgate.errors import InputError, printable
 from sealgate_server.cli.output import JsonFlag, command_group, print_json
 from sealgate_server.cli.progress import byte_progress
+from sealgate_server.cli.signals import unwind_on_sigterm
 
 if TYPE_CHECKING:
     from sealgate.sealed import Manifest
@@ -40,8 +39,7 @@ def seal(source: _Source, out: _Sealed, keys: _Keys, as_json: JsonFlag = False) 
             next_step="Give --keys a folder that stays with the model's owner.",
         )
     require_vacant(out)  # before a download that can take hours
-    # As an exception, like Ctrl-C, so that the unfinished folder is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    unwind_on_sigterm()
     store = FolderKeyStore(keys)
     folder = resolve_model(source)
     with byte_progress("Sealing") as progress:
