@@ -1,6 +1,5 @@
 """Where the vendors' services are."""
 
-import ipaddress
 import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -10,19 +9,12 @@ from pydantic import AfterValidator, Field, model_validator
 
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
+from sealgate.documents.urls import is_loopback
 
 INTEL_PCS_URL = "https://api.trustedservices.intel.com"
 
 # The vendors' own tools are configured with these endings, so people paste them.
 _API_PATH = re.compile(r"(/(sgx|tdx)/certification/v4|/v[34]/attest/gpu|/vcek/v1|/v1/rim)?/*$")
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _base_url(text: str) -> str:

@@ -28,8 +28,9 @@ from cryptography import x509
 
 from sealgate import __version__
 from sealgate.documents.files import read_text
+from sealgate.documents.urls import is_loopback
 from sealgate.endorse import checks
-from sealgate.endorse.config import VendorConfig, is_loopback
+from sealgate.endorse.config import VendorConfig
 from sealgate.errors import Check, InputError
 
 DEADLINE_SECONDS = 30.0

@@ -4,7 +4,8 @@ import re
 from urllib.parse import urlsplit
 
 from sealgate.documents.files import read_text
-from sealgate.endorse.config import VendorConfig, is_loopback
+from sealgate.documents.urls import is_loopback
+from sealgate.endorse.config import VendorConfig
 from sealgate.errors import InputError
 
 

@@ -5,13 +5,13 @@ import re
 import ssl
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import httpx2
 
 from sealgate.documents.files import read_text
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import parse_json
+from sealgate.documents.urls import is_loopback
 from sealgate.errors import InputError
 from sealgate.protocol.messages import (
     MAX_MESSAGE_BYTES,
@@ -23,7 +23,7 @@ from sealgate.protocol.messages import (
     LogRequest,
 )
 from sealgate_server.boot import checks
-from sealgate_server.config.server import BrokerLink, is_loopback
+from sealgate_server.config.server import BrokerLink
 
 _Reply = TypeVar("_Reply", bound=Document)
 
@@ -66,7 +66,7 @@ class BrokerClient:
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
             # Long enough that the calls of one round reach the same replica, and no longer.
             limits=httpx2.Limits(keepalive_expiry=_CONNECT_SECONDS),
-            trust_env=not is_loopback(urlsplit(link.url).hostname or ""),
+            trust_env=not is_loopback(link.url),
         )
 
     async def aclose(self) -> None:

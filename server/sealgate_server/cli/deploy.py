@@ -60,9 +60,8 @@ def init(
 
 
 def _next_steps(layout: "Layout", broker_url: str, *, simulated: bool) -> str:
-    from urllib.parse import urlsplit
 
-    from sealgate_server.config.server import is_loopback
+    from sealgate.documents.urls import is_loopback
 
     command = shlex.quote(own_command())
     broker, server = shlex.quote(str(layout.broker_config)), shlex.quote(str(layout.server_config))
@@ -76,7 +75,7 @@ def _next_steps(layout: "Layout", broker_url: str, *, simulated: bool) -> str:
     lines = [f"{number}. {step}" for number, step in enumerate(steps, 1)]
     if simulated:
         lines.append(f"\n{SIMULATED_NOTICE}")
-    elif is_loopback(urlsplit(broker_url).hostname or ""):
+    elif is_loopback(broker_url):
         lines.append(
             "\nThe broker's URL is on loopback, and a broker on the VM keeps no key from that VM's operator."
             "\nUse a tunnel, or run init again with --broker-url https://HOST:8444."

@@ -1,7 +1,6 @@
 """The server's config file."""
 
 import re
-from ipaddress import ip_address
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -11,19 +10,13 @@ from sealgate.collect.hardware import EVENT_LOG, METADATA_URL, TPM_DEVICE, TSM_D
 from sealgate.collect.sdk import IMAGE_PYTHON
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import RelativePath
+from sealgate.documents.urls import is_loopback
 from sealgate.evidence.types import Tee
 from sealgate.protocol.identity import KeyText
 from sealgate_server.config.engine import EngineConfig
 from sealgate_server.config.gateway import GatewayConfig
 from sealgate_server.config.overhead import OverheadConfig
 from sealgate_server.config.simulation import SimulationConfig
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _is_host(name: str | None) -> bool:
@@ -39,7 +32,7 @@ def checked_broker_url(url: str) -> str:
         raise ValueError("must be a URL such as https://broker.example.com:8444")
     if parts.username is not None or parts.query or parts.fragment:
         raise ValueError("must have no user name, query or fragment")
-    if parts.scheme == "http" and not is_loopback(parts.hostname or ""):
+    if parts.scheme == "http" and not is_loopback(url.strip()):
         raise ValueError("must be https, as requests carry the customer's token")
     return url.strip().rstrip("/")
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from sealgate.documents.files import make_folder, sync_folder, write_file
 from sealgate.documents.parsing import parse_toml
+from sealgate.documents.urls import is_loopback
 from sealgate.errors import InputError
 from sealgate.evidence.types import Tee
 from sealgate.sealed import Progress, SealResult, seal_model
@@ -21,7 +22,7 @@ from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.signing_key import create_signer
 from sealgate_server.certificates import self_signed
 from sealgate_server.config.faults import SimulatedFault
-from sealgate_server.config.server import ServerConfig, checked_broker_url, is_loopback
+from sealgate_server.config.server import ServerConfig, checked_broker_url
 from sealgate_server.deployment import templates
 from sealgate_server.deployment.layout import Layout
 from sealgate_server.gateway.api_keys import add_key
@@ -124,7 +125,7 @@ def _write_broker(layout: Layout, plan: Plan) -> bytes:
 
     policy: dict[str, object] = {}
     settings: dict[str, object] = {
-        "host": host if is_loopback(host) else "::" if ":" in host else "0.0.0.0",
+        "host": host if is_loopback(url.geturl()) else "::" if ":" in host else "0.0.0.0",
         "port": url.port or {"http": 80, "https": 443}[url.scheme],
         "signing_key": "signing.key",
         "policy": "policy.toml",
