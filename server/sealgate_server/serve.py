@@ -18,7 +18,7 @@ from sealgate_server.listener import tls_context
 from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.overhead.live_baseline import Baseline
 from sealgate_server.process import keep_memory_private, log_as_json, run_until_signalled, started_at
-from sealgate_server.status import CERTIFICATE_FILE, Stage, Status
+from sealgate_server.status import CERTIFICATE_FILE, Prover, Stage, Status
 
 LOG_FOLDER = "log"
 _log = logging.getLogger("sealgate.boot")
@@ -49,6 +49,7 @@ async def serve(config: ServerConfig, stop: asyncio.Event) -> None:
 
     keys = make_keys(config, manifest.digest)
     status = Status(config.engine.served_name, manifest.digest, simulated=config.simulate is not None)
+    status.prover = Prover(keys.identity_digest, keys.signer, keys.body, hardware.cpu_evidence)
     tls = (
         tls_context(keys.tls.certificate_pem, keys.tls.key_pem) if config.gateway.tls == "attested" else None
     )

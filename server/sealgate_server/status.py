@@ -2,10 +2,15 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
 from sealgate.errors import SealgateError
+from sealgate.evidence.types import CpuEvidence
+from sealgate.log.notes import Signer
 
 CERTIFICATE_FILE = "tls.crt"  # in the state folder
 
@@ -30,6 +35,16 @@ class Upstream:
     api_key: str | None = field(repr=False)
 
 
+@dataclass(frozen=True)
+class Prover:
+    """What the gateway needs in order to prove things to callers. The keys are those of the identity."""
+
+    identity_digest: bytes
+    signer: Signer = field(repr=False)
+    body_key: X25519PrivateKey = field(repr=False)
+    cpu_evidence: Callable[[bytes], CpuEvidence]  # blocks
+
+
 def lease_clock() -> float:
     """Seconds on a clock that cannot be set and keeps counting while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -52,6 +67,8 @@ class Status:
     failed_checks: Counter[str] = field(default_factory=Counter)  # by check id
     adaptations: dict[str, bool] = field(default_factory=dict)  # read back from the engine
     attestation_document: bytes | None = None  # JSON: the current bundle and grant
+    bundle_digest: bytes | None = None  # of that bundle
+    prover: Prover | None = None  # None for a baseline
     requests: Counter[str] = field(default_factory=Counter)  # by tenant; the audit log drains it
 
     def caveats(self) -> dict[str, bool]:

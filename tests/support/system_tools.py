@@ -21,18 +21,32 @@ UNPACKED = {
     "prometheus": ("prometheus", "usr/bin/prometheus"),
     "promtool": ("promtool", "usr/bin/promtool"),
     "nginx": ("nginx", "usr/sbin/nginx"),
+    "haproxy": ("haproxy", "usr/sbin/haproxy"),
+}
+# Program: conda-forge's package. Debian has none of them.
+FROM_CONDA = {
+    "docker-compose": "docker-compose",
+    "helm": "kubernetes-helm",
+    "minio": "minio-server",
+    "opa": "opa",
+    "vault": "vault",
 }
 # Kept out of our environment, where their pins and pytest plugins would reach every test.
-PYTHON_CLIENTS = ("langchain-openai==1.8.11", "schemathesis==4.32.5")
+PYTHON_CLIENTS = ("langchain-openai==1.8.11", "schemathesis==4.32.5", "kubernetes-validate==1.37.0")
 NODE_CLIENTS = ("openai@6.49.0",)  # 7 needs Node 22, and Debian 12 has 18
 
 
 def packages_to_install():
     present = {
+        "buildah": shutil.which("buildah"),
+        "chromium": shutil.which("chromium"),
         "curl": shutil.which("curl"),
         "gcc": shutil.which("gcc"),
         "git": shutil.which("git"),
         "libc6-dev": Path("/usr/include/stdio.h").exists(),
+        # HAProxy's libraries.
+        "liblua5.3-0": ctypes.util.find_library("lua5.3"),
+        "libopentracing-c-wrapper0": ctypes.util.find_library("opentracing-c-wrapper"),
         "fuse3": ctypes.util.find_library("fuse3"),
         "nodejs": shutil.which("node"),
         "npm": shutil.which("npm"),
@@ -74,6 +88,18 @@ def unpack(programs):
             (TOOLS / "bin" / program).symlink_to(Path("..", "root", path))
 
 
+def from_conda(programs):
+    micromamba = shutil.which("micromamba")
+    if micromamba is None:
+        raise FileNotFoundError("micromamba is not installed")
+    packages = sorted(FROM_CONDA.values())
+    create = [micromamba, "create", "--yes", "--quiet", "--prefix=./conda", "--channel=conda-forge"]
+    folder = _environment(packages, [[*create, "--override-channels", *packages]]) / "conda"
+    (TOOLS / "bin").mkdir(exist_ok=True)
+    for program in programs:
+        (TOOLS / "bin" / program).symlink_to(next(path for path in folder.rglob(program) if path.is_file()))
+
+
 def _environment(packages, commands):
     """A folder in which `commands` have installed these packages. Other pins get another folder."""
     folder = TOOLS / f"env-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:12]}"
@@ -104,7 +130,8 @@ def node_environment(packages):
 def main():
     for step, wanted in (
         (install, packages_to_install()),
-        (unpack, [program for program in ("prometheus", "promtool") if not find(program)]),
+        (unpack, [program for program in ("prometheus", "promtool", "haproxy") if not find(program)]),
+        (from_conda, [program for program in FROM_CONDA if not (TOOLS / "bin" / program).exists()]),
         (python_environment, PYTHON_CLIENTS),
         (node_environment, NODE_CLIENTS),
     ):

@@ -62,7 +62,8 @@ def try_policy(
         rules, broker_key = [rule.model_copy(update={"model": NO_MODEL}) for rule in rules], None
     asker = None
     if customer is not None:
-        asker = Asker(customer, broker_key or VerifierKey.parse(identity.broker_key), Revocations(version=1))
+        pinned = broker_key or VerifierKey.parse(identity.broker_key or "")
+        asker = Asker(customer, pinned, Revocations(version=1))
 
     def allowing(candidates: list[int]) -> int:
         narrowed = policy.model_copy(update={"allow": tuple(rules[index] for index in candidates)})

@@ -48,3 +48,8 @@ def _parts(devices: tuple[DeviceEvidence, ...]) -> list[bytes]:
 
 def report_data(session: bytes, identity: bytes, gpu: GpuEvidence | None) -> bytes:
     return hashlib.sha512(labelled("report-data", session, identity, _gpu_digest(gpu))).digest()
+
+
+def fresh_report_data(nonce: bytes, bundle: bytes) -> bytes:
+    """Its own label, so that a report made for a caller can never pass as one made for a broker."""
+    return hashlib.sha512(labelled("fresh-report-data", nonce, bundle)).digest()

@@ -8,7 +8,7 @@ from pydantic import Field
 from sealgate.documents.files import decode_text
 from sealgate.documents.model import Base64, Document, Hex32
 from sealgate.documents.parsing import parse_json
-from sealgate.evidence.types import Endorsements, Evidence
+from sealgate.evidence.types import CpuEvidence, Endorsements, Evidence
 from sealgate.protocol import binding
 from sealgate.protocol.answer import SignedAnswer
 from sealgate.protocol.identity import IdentityText
@@ -61,7 +61,8 @@ class Published(Document):
 
     version: Literal[1]
     bundle: Bundle
-    grant: SignedAnswer
+    grant: SignedAnswer | None = None  # None for a public model
+    fresh: CpuEvidence | None = None  # over `binding.fresh_report_data`, if the caller sent a nonce
 
 
 def read_bundle(data: bytes, source: object) -> Bundle:

@@ -18,6 +18,7 @@ class PublicKeys(Document):
     tls_spki_sha256: Hex32
     signing: KeyText
     wrapping: Annotated[Base64, AfterValidator(checked_wrapping_key)]
+    body: Hex32 | None = None  # X25519, for encrypted request bodies
 
 
 class Identity(Document):
@@ -25,7 +26,7 @@ class Identity(Document):
     sealgate_version: str
     keys: PublicKeys
     model: ModelDigest
-    broker_key: KeyText
+    broker_key: KeyText | None = None  # None for a public model
     engine: dict[str, StrictBool | StrictInt | StrictFloat | str]
     unsafe: Annotated[dict[str, str], Field(max_length=100)]
 

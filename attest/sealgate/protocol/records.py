@@ -75,6 +75,14 @@ class Answered(ServerRecord):
     answer: SignedAnswer
 
 
+class SelfDecided(ServerRecord):
+    """A public model's server applied its own policy. The blobs are in this log's folder."""
+
+    type: Literal["self-decision"] = "self-decision"
+    asked_at: float
+    decision: Decision
+
+
 class Failed(ServerRecord):
     """An attestation that got no signed answer, or a model or engine that did not start."""
 
@@ -94,7 +102,9 @@ class Stopped(ServerRecord):
     reason: Literal["revoked", "lease-expired", "shutdown"]
 
 
-AnyRecord = BrokerOpened | Decision | Booted | StageEntered | Answered | Failed | Served | Stopped
+AnyRecord = (
+    BrokerOpened | Decision | Booted | StageEntered | Answered | SelfDecided | Failed | Served | Stopped
+)
 _RECORD: TypeAdapter[AnyRecord] = TypeAdapter(Annotated[AnyRecord, Field(discriminator="type")])
 
 

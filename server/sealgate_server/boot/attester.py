@@ -48,7 +48,7 @@ def collect(hardware: Hardware, identity: str, challenge: bytes) -> Attestation:
 class Attester:
     def __init__(self, keys: BootKeys, hardware: Hardware, broker: BrokerClient) -> None:
         self._keys, self._hardware, self._broker = keys, hardware, broker
-        self._broker_key = VerifierKey.parse(parse_identity(keys.identity).broker_key)
+        self._broker_key = VerifierKey.parse(parse_identity(keys.identity).broker_key or "")
 
     async def attest(self, log: LogLines) -> Round:
         """Raises unless the pinned broker answered this very request."""

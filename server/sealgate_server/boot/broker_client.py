@@ -23,7 +23,7 @@ from sealgate.protocol.messages import (
     LogRequest,
 )
 from sealgate_server.boot import checks
-from sealgate_server.config.server import BrokerLink
+from sealgate_server.config.broker_link import BrokerLink
 
 _Reply = TypeVar("_Reply", bound=Document)
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
 from sealgate import __version__
 from sealgate.log.notes import Signer
 from sealgate.protocol import binding
@@ -73,6 +75,7 @@ class BootKeys:
     tls: SelfSigned
     signer: Signer
     wrapping: WrappingKey
+    body: X25519PrivateKey
     identity: str
 
     @property
@@ -87,15 +90,19 @@ def make_keys(config: ServerConfig, model_digest: str) -> BootKeys:
         Signer("sealgate-server"),
         WrappingKey(),
     )
+    body = X25519PrivateKey.generate()
     identity = Identity(
         version=1,
         sealgate_version=__version__,
         keys=PublicKeys(
-            tls_spki_sha256=tls.spki_sha256, signing=str(signer.verifier), wrapping=wrapping.public_bytes
+            tls_spki_sha256=tls.spki_sha256,
+            signing=str(signer.verifier),
+            wrapping=wrapping.public_bytes,
+            body=body.public_key().public_bytes_raw(),
         ),
         model=model_digest,
         broker_key=config.broker.public_key,
         engine=config.engine.model_dump(include=set(EngineSettings.model_fields), exclude_none=True),
         unsafe=unsafe_settings(config),
     )
-    return BootKeys(tls, signer, wrapping, identity.to_json().decode())
+    return BootKeys(tls, signer, wrapping, body, identity.to_json().decode())

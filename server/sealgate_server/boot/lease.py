@@ -127,6 +127,7 @@ class LeaseKeeper:
         gpu = release.published.bundle.evidence.gpu
         status.gpu_modes = _gpu_modes(gpu, simulated=status.simulated)
         status.attestation_document = release.published.to_json()
+        status.bundle_digest = release.published.bundle.digest
         if status.error is self._last_error:
             status.error = None
         _log.info("lease granted", extra={"fields": {"seconds": lease.seconds}})
@@ -144,7 +145,7 @@ class LeaseKeeper:
     def _end(self, reason: Literal["revoked", "lease-expired"]) -> None:
         if self._tenure is None:
             return
-        self._status.lease_ends = self._status.attestation_document = None
+        self._status.lease_ends = self._status.attestation_document = self._status.bundle_digest = None
         self._tenure.ended.set()
         self._tenure = None
         self._began.clear()

@@ -21,8 +21,9 @@ from sealgate_server.broker.customers import add_customer
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.signing_key import create_signer
 from sealgate_server.certificates import self_signed
+from sealgate_server.config.broker_link import checked_broker_url
 from sealgate_server.config.faults import SimulatedFault
-from sealgate_server.config.server import ServerConfig, checked_broker_url
+from sealgate_server.config.server import ServerConfig
 from sealgate_server.deployment import templates
 from sealgate_server.deployment.layout import Layout
 from sealgate_server.gateway.api_keys import add_key

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from sealgate.errors import Refusal
 from sealgate_server.boot import checks
 from sealgate_server.boot.broker_client import BrokerClient, read_token
-from sealgate_server.config.server import BrokerLink
+from sealgate_server.config.broker_link import BrokerLink
 from sealgate_server.deployment import Layout
 from sealgate_server.doctor.findings import Finding, Skipped, Subject, failed, ok, warning
 

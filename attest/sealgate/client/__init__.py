@@ -1,0 +1,1 @@
+"""Verifying transports for OpenAI clients."""
