@@ -60,6 +60,7 @@ class Status:
     error: SealgateError | None = None  # why the last attestation or start failed; holds no secret
     upstream: Upstream | None = None
     lease_ends: float | None = None  # on `lease_clock`; infinite for a lease that lasts the boot
+    grace_until: int | None = None  # Unix time at which the policy stops passing this outdated firmware
     stage_seconds: dict[Stage, float] = field(default_factory=dict)  # each stage's latest duration
     attestations: Counter[str] = field(default_factory=Counter)  # by "granted" or a `Kind` value
     attestation_seconds: float | None = None  # of the latest that was granted
