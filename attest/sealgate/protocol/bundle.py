@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from sealgate.documents.files import decode_text
 from sealgate.documents.model import Base64, Document, Hex32
@@ -57,7 +57,9 @@ class Bundle(Attestation):
 
 
 class Published(Document):
-    """What the server shows at /.well-known/sealgate."""
+    """What the server shows at /.well-known/sealgate. A newer one may add fields that clients can ignore."""
+
+    model_config = ConfigDict(extra="ignore")
 
     version: Literal[1]
     bundle: Bundle
