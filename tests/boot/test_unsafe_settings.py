@@ -5,7 +5,7 @@ import pytest
 
 from sealgate_server.boot.identity import unsafe_settings
 from sealgate_server.config.engine import EngineConfig
-from sealgate_server.config.server import HardwareConfig
+from sealgate_server.config.hardware import HardwareConfig
 
 
 def stated(environment=None, **hardware):

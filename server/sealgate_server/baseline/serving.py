@@ -6,8 +6,9 @@ import math
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sealgate.documents.files import make_folder, write_file
 from sealgate.errors import SealgateError
@@ -28,9 +29,13 @@ _log = logging.getLogger("sealgate.baseline")
 
 
 class BaselineConfig(ServerConfig):
-    """The server's own file. `broker`, `model`, `simulate` and `overhead` are not used."""
+    """The server's own file. Only `state_dir`, `gateway`, `engine` and `hardware` are used."""
 
     broker: object = Field(None, repr=False)  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _is_sealed_or_public(self) -> Self:
+        return self
 
 
 class _Stopped(Exception):

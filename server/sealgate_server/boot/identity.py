@@ -16,7 +16,7 @@ from sealgate.protocol.wrapping import WrappingKey
 from sealgate_server import engine
 from sealgate_server.certificates import SelfSigned, self_signed
 from sealgate_server.config.engine import EngineSettings
-from sealgate_server.config.server import HardwareConfig, ServerConfig
+from sealgate_server.config.server import ServerConfig
 
 _SWAPS = Path("/proc/swaps")
 
@@ -51,10 +51,8 @@ def unsafe_settings(config: ServerConfig, environment: Mapping[str, str] = os.en
     unsafe = dict(engine.unsafe_settings(config.engine))
     if config.gateway.tls != "attested":
         unsafe["gateway.tls"] = config.gateway.tls
-    # With a path or address of their own, an operator could have us read, overwrite or run anything.
-    for name, setting in config.hardware:
-        if name != "gpu_collector" and setting != HardwareConfig.model_fields[name].default:
-            unsafe[f"hardware.{name}"] = _as_text(str(setting))
+    for name, setting in config.hardware.unsafe().items():
+        unsafe[f"hardware.{name}"] = _as_text(setting)
     if site.ENABLE_USER_SITE and os.access(user_site := site.getusersitepackages(), os.F_OK):
         unsafe["python.user_site"] = _as_text(user_site)
     if _swap_is_on():
@@ -101,7 +99,7 @@ def make_keys(config: ServerConfig, model_digest: str) -> BootKeys:
             body=body.public_key().public_bytes_raw(),
         ),
         model=model_digest,
-        broker_key=config.broker.public_key,
+        broker_key=config.broker.public_key if config.broker else None,
         engine=config.engine.model_dump(include=set(EngineSettings.model_fields), exclude_none=True),
         unsafe=unsafe_settings(config),
     )
