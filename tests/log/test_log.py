@@ -13,24 +13,11 @@ from sealgate.errors import NotGenuine, SealgateError
 from sealgate.log.blobs import BlobStore
 from sealgate.log.merkle import Tree
 from sealgate.log.notes import Checkpoint, Signer, VerifierKey
-from sealgate.log.reader import has_torn_line, read_log
+from sealgate.log.reader import has_torn_line
 from sealgate.log.writer import LogCopy, LogWriter
+from tests.log.small_logs import ORIGIN, SIGNER, numbers, written
 from tests.support import needs
 from tests.support.attesting import failing
-
-SIGNER = Signer("test")
-ORIGIN = "sealgate/test"
-
-
-def written(folder, count=5, signer=SIGNER):
-    with LogWriter(folder, ORIGIN, signer) as log:
-        for number in range(count):
-            log.append({"n": number})
-    return folder / "records.jsonl"
-
-
-def numbers(folder):
-    return [entry.fields["n"] for entry in read_log(folder, ORIGIN, SIGNER.verifier)]
 
 
 def tree_hash(leaves):
@@ -111,11 +98,12 @@ def test_a_log_goes_on_after_a_restart(tmp_path):
         (lambda lines: [*lines[:4], lines[4][:-9]], "log.cut", "4 in"),
     ],
 )
-def test_a_change_is_found_and_located_and_never_signed_over(tmp_path, change, check, place):
+def test_a_change_is_found_and_located_and_stops_a_writer_that_reads_it(tmp_path, change, check, place):
     path = written(tmp_path)
     path.write_bytes(b"".join(change(path.read_bytes().splitlines(keepends=True))))
     with failing(check, place):
         numbers(tmp_path)
+    (tmp_path / "frontier").unlink()
     with pytest.raises(NotGenuine):
         LogWriter(tmp_path, ORIGIN, SIGNER)
 
@@ -154,16 +142,20 @@ def test_a_log_that_went_through_windows_still_verifies(tmp_path):
     assert numbers(tmp_path) == [0, 1]
 
 
-def test_a_full_disk_acknowledges_nothing_and_the_log_recovers(tmp_path, monkeypatch):
-    def write_half(descriptor, data, offset, real=os.pwrite):
-        real(descriptor, data[: len(data) // 2], offset)
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("full_at", [b"sealgate/test", b'{"record"'], ids=["checkpoint", "record"])
+def test_an_append_that_fails_leaves_no_record_and_the_log_goes_on(tmp_path, monkeypatch, full_at):
+    def write_then_fail(descriptor, data, offset, real=os.pwrite):
+        count = real(descriptor, data, offset)
+        if data.startswith(full_at):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return count
 
     with LogWriter(tmp_path, ORIGIN, SIGNER) as log:
         log.append({"n": 0})
         with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-            patch.setattr(os, "pwrite", write_half)
+            patch.setattr(os, "pwrite", write_then_fail)
             log.append({"n": 1, "padding": "x" * 999})
+        assert numbers(tmp_path) == [0]
         log.append({"n": 2})
     assert numbers(tmp_path) == [0, 2]
 

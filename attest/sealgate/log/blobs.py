@@ -6,7 +6,7 @@ import zlib
 from hashlib import sha256
 from pathlib import Path
 
-from sealgate.documents.files import make_folder, write_file
+from sealgate.documents.files import make_folder, sync_folder, write_file
 from sealgate.errors import NotGenuine
 from sealgate.log import checks
 
@@ -21,12 +21,17 @@ class BlobStore:
         return self._folder / digest[:2] / f"{digest}.gz"
 
     def put(self, data: bytes) -> str:
+        """Returns the digest once the blob would survive a power cut."""
         digest = sha256(data).hexdigest()
+        path = self._path(digest)
         try:
             self.get(digest)
         except NotGenuine:  # absent, or damaged: a new record must not rest on either
-            make_folder(self._path(digest).parent)
-            write_file(self._path(digest), gzip.compress(data, compresslevel=6, mtime=0))
+            make_folder(path.parent)
+            write_file(path, gzip.compress(data, compresslevel=6, mtime=0))
+        else:
+            sync_folder(path.parent)  # another thread, or a killed process, may not have got that far
+        sync_folder(self._folder)
         return digest
 
     def get(self, digest: str) -> bytes:

@@ -7,9 +7,12 @@ locates a change.
 import base64
 import json
 import re
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
+from sealgate.errors import NotGenuine
 from sealgate.log import checks
 
 RECORDS_FILE = "records.jsonl"
@@ -41,3 +44,30 @@ class Line:
 
     def __bytes__(self) -> bytes:
         return b'{"record":%s,"signature":"%s"}\n' % (self.leaf, base64.b64encode(self.signature))
+
+
+def lines_from_record(file: BinaryIO, index: int, end: int) -> Iterator[bytes]:
+    """The lines from that of record `index` to the offset `end`, found by bisection. Not verified."""
+
+    def line_at_or_after(offset: int) -> bytes:
+        file.seek(max(offset - 1, 0))
+        if offset:
+            file.readline(MAX_LINE_BYTES)
+        return next_line()
+
+    def next_line() -> bytes:
+        return file.readline(MAX_LINE_BYTES) if file.tell() < end else b""
+
+    def is_far_enough(offset: int) -> bool:
+        if not (data := line_at_or_after(offset)):
+            return True
+        try:
+            found = Line.parse(data, "").fields("").get("index")
+        except NotGenuine:  # damage among old records must not hide the new ones
+            return False
+        return isinstance(found, int | float) and found >= index
+
+    data = line_at_or_after(bisect_left(range(end), True, key=is_far_enough))
+    while data:
+        yield data
+        data = next_line()

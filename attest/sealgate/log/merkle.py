@@ -15,14 +15,22 @@ class Tree:
     size: int = 0
     peaks: tuple[bytes, ...] = ()
 
+    def __post_init__(self) -> None:
+        # Only with this shape does a root pin down every peak.
+        if self.size < 0 or len(self.peaks) != self.size.bit_count() or set(map(len, self.peaks)) - {32}:
+            raise ValueError("not the peaks of a tree of this size")
+
     def with_leaf(self, data: bytes) -> "Tree":
+        return self.with_subtree(sha256(b"\x00" + data).digest(), height=0)
+
+    def with_subtree(self, node: bytes, height: int) -> "Tree":
+        """Adds 2**height leaves by their root. `size` must be a multiple of that."""
         peaks = list(self.peaks)
-        node = sha256(b"\x00" + data).digest()
-        carry = self.size
+        carry = self.size >> height
         while carry & 1:
             node = _parent(peaks.pop(), node)
             carry >>= 1
-        return Tree(self.size + 1, (*peaks, node))
+        return Tree(self.size + (1 << height), (*peaks, node))
 
     @property
     def root(self) -> bytes:

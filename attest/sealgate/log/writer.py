@@ -3,18 +3,29 @@
 import json
 import os
 import threading
-from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
-from sealgate.documents.files import make_folder, sync_folder, write_file
-from sealgate.errors import SealgateError
+from sealgate.documents.files import make_folder, sync_folder
+from sealgate.errors import Refusal, SealgateError
 from sealgate.log import checks
-from sealgate.log.lines import CHECKPOINT_FILE, MAX_LINE_BYTES, RECORDS_FILE, Line
+from sealgate.log.frontier import Frontier
+from sealgate.log.lines import CHECKPOINT_FILE, MAX_LINE_BYTES, RECORDS_FILE, Line, lines_from_record
 from sealgate.log.merkle import Tree
 from sealgate.log.notes import Checkpoint, Signer, VerifierKey
 from sealgate.log.reader import check_contains, extend, stored_checkpoint, whole_lines
+
+_STAGED_CHECKPOINT = f".{CHECKPOINT_FILE}.tmp"
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], offset + written)
+    os.fsync(descriptor)
 
 
 class _LogFile:
@@ -24,14 +35,14 @@ class _LogFile:
         self.folder, self.origin, self._key = folder, origin, key
         self._lock = threading.Lock()
         self._tree = Tree()
-        self._ends = array("Q", [0])  # the file's length at each size
+        self._end = 0  # of the last whole line
         self.checkpoint: str | None = None  # the latest, as a signed note
         make_folder(folder)
         self._descriptor = os.open(folder / RECORDS_FILE, os.O_RDWR | os.O_CREAT, 0o644)
         try:
             self._take_lock()
             self._recover()
-            sync_folder(folder)
+            self._sync_what_was_found()
         except BaseException:
             self.close()
             raise
@@ -63,42 +74,78 @@ class _LogFile:
                 next_step="Stop it, or give each broker its own `replica` name.",
             ) from None
 
+    def _file(self) -> BinaryIO:
+        return open(self._descriptor, "rb", closefd=False)
+
     def _recover(self) -> None:
         stored = stored_checkpoint(self.folder, self.origin, self._key)
-        root_there, last = None, None
-        with open(self._descriptor, "rb", closefd=False) as file:
+        if (frontier := Frontier.load(self.folder)) is not None:
+            with suppress(Refusal):  # only a full read tells a bad frontier from a bad log, and says where
+                if self._resume(frontier, stored):
+                    return
+        self._resume(Frontier(Tree(), 0), stored)
+
+    def _resume(self, start: Frontier, stored: Checkpoint | None) -> bool:
+        """Reads on from `start` and checks the last line. False if there is none."""
+        tree, end, root_there, last = start.tree, start.offset, None, None
+        with self._file() as file:
+            file.seek(min(end, os.fstat(self._descriptor).st_size))
             for line, where in whole_lines(file, self.folder / RECORDS_FILE):
-                last = self._tree, line, where
-                self._tree = self._tree.with_leaf(line.leaf)
-                self._ends.append(file.tell())
-                if stored is not None and self.size == stored.size:
-                    root_there = self._tree.root
+                last = Frontier(tree, end), line, where
+                tree, end = tree.with_leaf(line.leaf), file.tell()
+                if stored is not None and tree.size == stored.size:
+                    root_there = tree.root
         if last is not None:
-            # The last signature covers every record, so we never sign on top of a changed one.
-            before, line, where = last
-            _, entry = extend(before, line, self.origin, self._key, where)
-            self.checkpoint = self._key.note(entry.checkpoint.text, line.signature)
+            # This signature covers the whole tree, so we only ever sign on top of what was signed before.
+            frontier, line, where = last
+            extend(frontier.tree, line, self.origin, self._key, where)
         if stored is not None:
-            check_contains(stored, self.size, root_there, self.folder)
+            check_contains(stored, tree.size, root_there, self.folder)
+        if last is None:
+            return False
+        self._tree, self._end, self.checkpoint = tree, end, self._note(tree, line)
+        # A frontier past the stored checkpoint could not be checked against it next time.
+        if frontier != start and (stored is None or stored.size == tree.size):
+            frontier.save(self.folder)
+        return True
 
-    def _commit(self, tree: Tree, lines: Sequence[Line]) -> str:
-        chunks = [bytes(line) for line in lines]
-        data, end = b"".join(chunks), self._ends[-1]
-        os.ftruncate(self._descriptor, end)  # drops what a crash or a failed write left
-        written = 0
-        while written < len(data):
-            written += os.pwrite(self._descriptor, data[written:], end + written)
+    def _sync_what_was_found(self) -> None:
+        """A killed writer may have left lines and folders that a power cut would still take."""
         os.fsync(self._descriptor)
-        self._tree = tree
-        for chunk in chunks:
-            self._ends.append(self._ends[-1] + len(chunk))
-        text = Checkpoint(self.origin, tree.size, tree.root).text
-        self.checkpoint = self._key.note(text, lines[-1].signature)
-        write_file(self.folder / CHECKPOINT_FILE, self.checkpoint.encode())
-        return self.checkpoint
+        sync_folder(self.folder)
+        if self.size == 0:
+            parents = self.folder.absolute().parents
+            for parent in takewhile(lambda path: os.access(path, os.R_OK | os.W_OK), parents):
+                with suppress(OSError):  # far up, there may be a file system that cannot sync a folder
+                    sync_folder(parent)
 
-    def _read(self, start: int, stop: int) -> bytes:
-        return os.pread(self._descriptor, self._ends[stop] - self._ends[start], self._ends[start])
+    def _note(self, tree: Tree, last: Line) -> str:
+        return self._key.note(Checkpoint(self.origin, tree.size, tree.root).text, last.signature)
+
+    def _commit(self, before_last: Tree, lines: Sequence[Line]) -> str:
+        tree, data = before_last.with_leaf(lines[-1].leaf), b"".join(map(bytes, lines))
+        note, staged = self._note(tree, lines[-1]), self.folder / _STAGED_CHECKPOINT
+        os.ftruncate(self._descriptor, self._end)  # drops what a crash left
+        try:
+            # First, so that a full disk cannot fail an append whose record is already in the log.
+            with staged.open("wb") as file:
+                _write_at(file.fileno(), note.encode(), 0)
+            _write_at(self._descriptor, data, self._end)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, self._end)
+                staged.unlink()
+            raise
+        self._tree, self._end, self.checkpoint = tree, self._end + len(data), note
+        staged.replace(self.folder / CHECKPOINT_FILE)
+        sync_folder(self.folder)
+        Frontier(before_last, self._end - len(bytes(lines[-1]))).save(self.folder)
+        return note
+
+    def _stored_from(self, start: int) -> Iterator[bytes]:
+        if start < self.size:
+            with self._file() as file:
+                yield from lines_from_record(file, start, self._end)
 
 
 class LogWriter(_LogFile):
@@ -114,16 +161,18 @@ class LogWriter(_LogFile):
             line = Line(leaf, self._signer.sign(Checkpoint(self.origin, tree.size, tree.root).text.encode()))
             if len(bytes(line)) > MAX_LINE_BYTES:
                 raise SealgateError(f"a log record is larger than the limit of {MAX_LINE_BYTES:,} bytes")
-            return self._commit(tree, [line])
+            return self._commit(self._tree, [line])
 
     def lines_from(self, start: int, max_bytes: int) -> list[str]:
         """Whole lines for a witness: at least one if there is any, and no more than fit."""
         with self._lock:
-            start = min(start, self.size)
-            stop = min(start + 1, self.size)
-            while stop < self.size and self._ends[stop + 1] - self._ends[start] <= max_bytes:
-                stop += 1
-            return self._read(start, stop).decode("ascii", errors="replace").splitlines(keepends=True)
+            lines: list[str] = []
+            for data in self._stored_from(start):
+                max_bytes -= len(data)
+                if lines and max_bytes < 0:
+                    break
+                lines.append(data.decode("ascii", errors="replace"))
+            return lines
 
 
 class LogCopy(_LogFile):
@@ -134,14 +183,15 @@ class LogCopy(_LogFile):
         with self._lock:
             if start > self.size:
                 return
-            tree, fresh = self._tree, []
+            before_last = tree = self._tree
+            fresh, witnessed = [], self._stored_from(start)
             for index, text in enumerate(lines, start):
                 where = f"line {index + 1} of {self.origin}"
                 line = Line.parse(text.encode(), where)
                 if index >= self.size:
-                    tree, _ = extend(tree, line, self.origin, self._key, where)
+                    before_last, (tree, _) = tree, extend(tree, line, self.origin, self._key, where)
                     fresh.append(line)
-                elif bytes(line) != self._read(index, index + 1):
+                elif line != Line.parse(next(witnessed, b""), f"line {index + 1} in {self.folder}"):
                     raise checks.FORK.error("the record that was witnessed", f"another at {where}")
             if fresh:
-                self._commit(tree, fresh)
+                self._commit(before_last, fresh)
