@@ -1,12 +1,18 @@
 """The revocations file. A match is the one refusal that stops a running server."""
 
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
 from sealgate.documents.model import Document, Hex, ModelDigest, Name
+from sealgate.errors import Refusal
 from sealgate.evidence.claims import Claims
+from sealgate.evidence.roots import Roots
 from sealgate.policy import checks
+from sealgate.protocol.bundle import Bundle
+from sealgate.protocol.identity import parse_identity
+from sealgate.verify.cpu import require_report_data, unverified_claims, verify_cpu
 
 
 def _hardware_id(value: bytes) -> bytes:
@@ -33,13 +39,35 @@ class Revocations(Document):
     version: Literal[1]
     revoke: tuple[Revocation, ...] = ()
 
+    def matching(self, customer: str, model: str, machine: bytes | None) -> "Revocations":
+        """The entries that bear on one server. The rest may tell of other customers."""
+        entries = tuple(
+            entry
+            for entry in self.revoke
+            if entry.customer in (None, customer)
+            and entry.model in (None, model)
+            and entry.machine in (None, machine)
+        )
+        return Revocations(version=1, revoke=entries)
+
     def check(self, customer: str, model: str, *, claims: Claims | None) -> None:
         """Entries for a machine apply once `claims` say which machine it is."""
-        machine = claims.cpu.hardware_id if claims else None
-        for entry in self.revoke:
-            if (
-                entry.customer in (None, customer)
-                and entry.model in (None, model)
-                and entry.machine in (None, machine)
-            ):
-                raise checks.REVOKED.error("no revocation", entry.to_json().decode())
+        for entry in self.matching(customer, model, claims.cpu.hardware_id if claims else None).revoke:
+            raise checks.REVOKED.error("no revocation", entry.to_json().decode())
+
+    def check_machine(self, customer: str, bundle: Bundle, *, roots: Roots, at: int) -> None:
+        """By the CPU's evidence alone, so that NVIDIA's outage keeps no revocation away."""
+        model = parse_identity(bundle.identity).model
+        if not self.matching(customer, model, claimed_machine(bundle)).revoke:
+            return
+        fresh = partial(require_report_data, bundle.report_data)
+        cpu = verify_cpu(bundle.evidence.cpu, bundle.endorsements, roots=roots, at=at, require_fresh=fresh)
+        self.check(customer, model, claims=Claims(cpu=cpu, simulated=cpu.simulated))
+
+
+def claimed_machine(bundle: Bundle) -> bytes | None:
+    """Not verified."""
+    try:
+        return unverified_claims(bundle.evidence.cpu, bundle.endorsements).hardware_id
+    except Refusal:
+        return None

@@ -11,7 +11,7 @@ from sealgate.evidence.types import Endorsements
 from sealgate.log.notes import Signer
 from sealgate.policy import Approval, Asker, Policy, decide
 from sealgate.policy.checks import REVOKED
-from sealgate.policy.revocations import Revocations
+from sealgate.policy.revocations import Revocations, claimed_machine
 from sealgate.protocol.answer import Answer, Grant, Outcome
 from sealgate.protocol.archive import bundle_parts
 from sealgate.protocol.bundle import Attestation, Bundle
@@ -21,6 +21,7 @@ from sealgate.protocol.records import Decision
 from sealgate.protocol.wrapping import wrap_key
 from sealgate_server.broker import checks
 from sealgate_server.broker.challenges import Challenges
+from sealgate_server.broker.excerpts import PolicyExcerpts, as_toml
 from sealgate_server.broker.keystore import KeyStore
 from sealgate_server.broker.ledger import Ledger, Witnessed
 from sealgate_server.broker.live_file import LiveFile
@@ -52,7 +53,7 @@ class _Case:
 class KeyRelease:
     signer: Signer
     challenges: Challenges
-    policy: LiveFile[Policy]
+    policy: PolicyExcerpts
     revocations: LiveFile[Revocations]
     endorser: Endorser
     keys: KeyStore
@@ -62,7 +63,7 @@ class KeyRelease:
         """Raises, and so releases nothing, if the decision cannot be logged."""
         attestation = request.attestation
         model = parse_identity(attestation.identity).model
-        policy = self.policy.last_good()
+        policy = self.policy.of(customer)
         case = _Case(attestation.bundled(Endorsements(), int(time.time())), {"policy": policy.text.encode()})
         try:
             self._grant(case, self._approve(case, customer, model, attestation, policy.value))
@@ -112,19 +113,20 @@ class KeyRelease:
     ) -> Approval:
         self.challenges.check(attestation.challenge, customer, case.bundle.issued_at)
         # Before the vendors are asked, so that their outage does not hold up a revocation.
-        self._revocations(case).check(customer, model, claims=None)
+        self._revocations(case, customer, model).check(customer, model, claims=None)
         endorsements = self.endorser.endorse(attestation.evidence, attestation.gpu_nonce)
         case.bundle = attestation.bundled(endorsements, int(time.time()))
-        asker = Asker(customer, self.signer.verifier, self._revocations(case))
+        asker = Asker(customer, self.signer.verifier, self._revocations(case, customer, model))
         return decide(case.bundle, policy, at=case.bundle.issued_at, asker=asker)
 
-    def _revocations(self, case: _Case) -> Revocations:
+    def _revocations(self, case: _Case, customer: str, model: str) -> Revocations:
         try:
-            revocations = self.revocations.current()
+            revocations = self.revocations.current().value
         except InputError:
             raise checks.REVOCATIONS.error("a readable revocations file", "an error") from None
-        case.rules["revocations"] = revocations.text.encode()
-        return revocations.value
+        machine = claimed_machine(case.bundle) if any(each.machine for each in revocations.revoke) else None
+        case.rules["revocations"] = as_toml(revocations.matching(customer, model, machine)).encode()
+        return revocations
 
     def _grant(self, case: _Case, approval: Approval) -> None:
         bundle, identity = approval.bundle, approval.identity

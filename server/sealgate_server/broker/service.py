@@ -13,6 +13,7 @@ from sealgate.policy import Policy
 from sealgate.policy.revocations import Revocations
 from sealgate_server.broker.challenges import Challenges
 from sealgate_server.broker.customers import Customers
+from sealgate_server.broker.excerpts import PolicyExcerpts
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.ledger import Ledger
 from sealgate_server.broker.live_file import LiveFile
@@ -34,6 +35,7 @@ _log = logging.getLogger("sealgate.broker")
 async def running_broker(config: BrokerConfig) -> AsyncIterator[None]:
     signer = load_signer(config.signing_key)
     customers = LiveFile(Customers, config.customers)
+    policy = LiveFile(Policy, config.policy)
     tls = None
     if config.tls is not None:
         tls = tls_context(read_text(config.tls.certificate).encode(), read_text(config.tls.key).encode())
@@ -48,7 +50,7 @@ async def running_broker(config: BrokerConfig) -> AsyncIterator[None]:
         release = KeyRelease(
             signer=signer,
             challenges=Challenges(signer),
-            policy=LiveFile(Policy, config.policy),
+            policy=PolicyExcerpts(policy),
             revocations=LiveFile(Revocations, config.revocations),
             endorser=stack.enter_context(closing(Endorser(vendors))),
             keys=FolderKeyStore(config.keys),
@@ -59,7 +61,7 @@ async def running_broker(config: BrokerConfig) -> AsyncIterator[None]:
             release.ledger.open(customer.name, int(time.time()))
 
         metrics = BrokerMetrics()
-        metrics.watch(policy=release.policy, revocations=release.revocations, customers=customers)
+        metrics.watch(policy=policy, revocations=release.revocations, customers=customers)
         workers = stack.enter_context(ThreadPoolExecutor(_WORKER_THREADS))
         routes = BrokerRoutes(release, customers, metrics, workers)
         listeners = [Listener(routes.app(), host=config.host, port=config.port, tls=tls)]

@@ -23,11 +23,25 @@ def _load(path: Path) -> "BrokerConfig":
 
 
 @app.command()
-def serve(config: _Config) -> None:
+def serve(
+    config: _Config,
+    replica: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Names this process's logs, in place of `replica`.")
+    ] = None,
+) -> None:
     """Release model keys to servers that pass attestation and the policy."""
+    import re
+
+    from sealgate.documents.model import NAME_PATTERN
+    from sealgate.errors import InputError
     from sealgate_server.broker.service import run_broker
 
-    run_broker(_load(config))
+    broker = _load(config)
+    if replica is not None:
+        if not re.fullmatch(NAME_PATTERN, replica):
+            raise InputError("--replica must be 1 to 64 letters, digits, dots, dashes and underscores")
+        broker = broker.model_copy(update={"replica": replica})
+    run_broker(broker)
 
 
 @app.command("add-customer")
