@@ -26,6 +26,7 @@ KEEP_ALIVE_SECONDS = 75  # above the 60 s after which load balancers drop idle c
 MAX_IDLE_CONNECTIONS = 4096  # anyone can open one, and each takes memory and a descriptor
 
 _SWEEP_SECONDS = 1.0
+_LINGER_SECONDS = 1.0  # for the next request of a peer that was not told that its connection will close
 _LAST_WORDS_SECONDS = 1.0  # for cancelled requests to tell their callers
 
 
@@ -124,9 +125,15 @@ class _Pipelined(Exception):
     pass
 
 
+class _State(ServerState):
+    winding_down = False
+
+
 class _Connection(HttpToolsProtocol):
     """Adds what uvicorn lacks: bounds on headers and on pipelining, and deadlines for a peer that stalls."""
 
+    server_state: _State
+    _idle_since = 0.0
     _read_by = math.inf
     _write_by = math.inf
     _header_bytes = 0
@@ -140,10 +147,19 @@ class _Connection(HttpToolsProtocol):
         """Its deadline, if no request is being answered."""
         return self._read_by if self.cycle is None or self.cycle.response_complete else None
 
+    def may_be_used_soon(self, now: float) -> bool:
+        return now < self._idle_since + _LINGER_SECONDS and not self.transport.is_closing()
+
+    def announce_close(self) -> None:
+        """If the answer's head can still say so. A peer that is not told may send its next request."""
+        if self.cycle is not None and not self.cycle.response_started:
+            self.cycle.keep_alive = False
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.logger, self.access_log = _log, False
         super().connection_made(transport)
-        self._read_by = time.monotonic() + HEADER_SECONDS
+        self._idle_since = time.monotonic()
+        self._read_by = self._idle_since + HEADER_SECONDS
         if self.server_state.lame_duck:  # its handshake was under way when the port closed
             transport.abort()
 
@@ -176,6 +192,8 @@ class _Connection(HttpToolsProtocol):
         self._header_bytes = 0
         self._read_by = time.monotonic() + STALL_SECONDS
         super().on_headers_complete()
+        if self.server_state.winding_down:
+            self.announce_close()
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -190,7 +208,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         """uvicorn's own would start a timer."""
-        self._read_by = time.monotonic() + KEEP_ALIVE_SECONDS
+        self._idle_since = time.monotonic()
+        self._read_by = self._idle_since + KEEP_ALIVE_SECONDS
         if not self.transport.is_closing():
             self.flow.resume_reading()
 
@@ -228,7 +247,7 @@ class Listener:
             log_config=None,
             proxy_headers=False,
         )
-        self._state = ServerState()
+        self._state = _State()
         self._running: tuple[asyncio.Server, asyncio.Task[None]] | None = None
 
     async def start(self) -> None:
@@ -251,17 +270,26 @@ class Listener:
         self.port = server.sockets[0].getsockname()[1]
         self._running = server, asyncio.create_task(self._sweep())
 
+    def wind_down(self) -> None:
+        """Keep serving, and end each connection with its next answer, so that its peer goes elsewhere."""
+        self._state.winding_down = True
+        for connection in self._connections():
+            connection.announce_close()
+
     async def stop(self, grace_seconds: float) -> None:
         """Close the port, let requests in progress finish for `grace_seconds`, then cancel them."""
         if self._running is None:
             return
         (server, sweeper), self._running = self._running, None
         server.close()
-        self._state.lame_duck = True
-        for connection in self._connections():
-            connection.shutdown()
+        deadline = time.monotonic() + grace_seconds
         try:
-            await self._until_quiet(grace_seconds)
+            if self._state.winding_down:
+                await self._until_unused(deadline)
+            self._state.lame_duck = True
+            for connection in self._connections():
+                connection.shutdown()
+            await self._until_quiet(deadline - time.monotonic())
             for task in self._state.tasks:
                 task.cancel()
             await self._until_quiet(_LAST_WORDS_SECONDS)
@@ -273,6 +301,16 @@ class Listener:
 
     def _connections(self) -> list[_Connection]:
         return cast(list[_Connection], list(self._state.connections))
+
+    async def _until_unused(self, deadline: float) -> None:
+        """A connection that is closed just as its peer sends a request loses that request."""
+        handshakes_end = time.monotonic() + _LINGER_SECONDS  # they are not among the connections yet
+        while (now := time.monotonic()) < deadline and (
+            now < handshakes_end
+            or self._state.tasks
+            or any(each.may_be_used_soon(now) for each in self._connections())
+        ):
+            await asyncio.sleep(0.02)
 
     async def _until_quiet(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

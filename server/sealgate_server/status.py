@@ -27,6 +27,9 @@ class Stage(StrEnum):
     STOPPING = "stopping"
 
 
+_SERVED_STAGES = (Stage.SERVING, Stage.STOPPING)
+
+
 @dataclass(frozen=True)
 class Upstream:
     """A running engine."""
@@ -58,7 +61,7 @@ class Status:
     stage: Stage = Stage.STARTING
     is_baseline: bool = False  # `sealgate baseline`: nothing is attested or confidential
     error: SealgateError | None = None  # why the last attestation or start failed; holds no secret
-    upstream: Upstream | None = None
+    upstream: Upstream | None = None  # only once the engine has passed its self-test
     lease_ends: float | None = None  # on `lease_clock`; infinite for a lease that lasts the boot
     grace_until: int | None = None  # Unix time at which the policy stops passing this outdated firmware
     stage_seconds: dict[Stage, float] = field(default_factory=dict)  # each stage's latest duration
@@ -76,7 +79,11 @@ class Status:
         """For every report. No server says that it is confidential, since only its evidence can show that."""
         return {"simulated": self.simulated} | ({"confidential": False} if self.is_baseline else {})
 
+    def is_ready(self) -> bool:
+        """Whether a balancer should send requests here."""
+        return self.stage is Stage.SERVING and self.ready_upstream() is not None
+
     def ready_upstream(self) -> Upstream | None:
-        """The engine, if requests may be sent to it at this moment."""
+        """The engine, if requests may be sent to it at this moment. Those that reach a drain are served."""
         leased = self.lease_ends is not None and lease_clock() < self.lease_ends
-        return self.upstream if leased and self.stage is Stage.SERVING else None
+        return self.upstream if leased and self.stage in _SERVED_STAGES else None

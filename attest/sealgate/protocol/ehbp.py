@@ -102,7 +102,7 @@ class ResponseCipher:
     """One answer's key. Each side uses it in one direction."""
 
     def __init__(self, secret: bytes, encapsulated_key: bytes, nonce: bytes) -> None:
-        self.nonce = nonce
+        self.secret, self.nonce = secret, nonce
         salt = encapsulated_key + nonce
         self._aead = AESGCM(HKDF(SHA256(), 32, salt, b"key").derive(secret))
         self._base = int.from_bytes(HKDF(SHA256(), 12, salt, b"nonce").derive(secret), "big")
@@ -164,13 +164,10 @@ class Recipient:
         self._opener = _Opener(key, _header_value(KEY_HEADER, key_header))
         self.reader = FrameReader(self._opener.open, max_frame_bytes)
 
-    @property
-    def secret(self) -> bytes:
-        return self._opener.context().export(_RESPONSE_LABEL, 32)
-
     def response_cipher(self) -> ResponseCipher:
         """Its `nonce` goes into the answer's header."""
-        return ResponseCipher(self.secret, self._opener.encapsulated_key, secrets.token_bytes(32))
+        secret = self._opener.context().export(_RESPONSE_LABEL, 32)
+        return ResponseCipher(secret, self._opener.encapsulated_key, secrets.token_bytes(32))
 
 
 class _Opener:

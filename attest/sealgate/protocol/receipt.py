@@ -151,7 +151,7 @@ def _stated_version(text: str) -> int:
 
 
 class ReceiptChecker:
-    """The caller's side of one request: send `headers`, then call `start`, `feed` for each part, and `finish`.
+    """The caller's side of one request: send `headers`, then `start`, `feed` each part, and `finish`.
 
     `path` is that of the request's URL, and all bodies are plaintext. Under EHBP, give the `Sender`'s secret.
     """
@@ -177,7 +177,7 @@ class ReceiptChecker:
             self._signed = SignedReceipt.from_header(receipt_header)
 
     def feed(self, data: bytes) -> None:
-        """Call before passing `data` on. A stream is checked by the call that completes its terminal event."""
+        """Call before passing `data` on. The call that completes a stream's terminal event checks it."""
         response = self._response
         searched = max(self._event_start, len(response) - 1)
         response += data

@@ -1,4 +1,4 @@
-"""The callers' port. Routes that reach the engine go straight to the relay, and the rest to FastAPI."""
+"""The callers' port. The engine's routes and the well-known ones have a direct path; FastAPI has the rest."""
 
 import logging
 import time
@@ -8,13 +8,14 @@ from fastapi.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from sealgate_server.gateway import openapi
-from sealgate_server.gateway.errors import ApiError, not_ready, unknown_model
+from sealgate_server.gateway.errors import not_ready, unknown_model
 from sealgate_server.gateway.exchange import Exchange
 from sealgate_server.gateway.metrics import Metrics
 from sealgate_server.gateway.relay import Relay, ready_upstream
 from sealgate_server.gateway.routes import ROUTES
 from sealgate_server.gateway.tenants import Tenants
 from sealgate_server.gateway.web import new_app, wrong_method
+from sealgate_server.gateway.well_known import WELL_KNOWN_ROUTES, WellKnown
 from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.overhead.setup import SETUP_ROUTE
 from sealgate_server.status import Status
@@ -23,7 +24,10 @@ _log = logging.getLogger("sealgate.gateway")
 
 
 class Api:
-    def __init__(self, status: Status, tenants: Tenants, relay: Relay, metrics: Metrics) -> None:
+    def __init__(
+        self, status: Status, tenants: Tenants, relay: Relay, well_known: WellKnown, metrics: Metrics
+    ) -> None:
+        self._well_known = well_known
         self._status = status
         self._relay = relay
         self._metrics = metrics
@@ -31,9 +35,12 @@ class Api:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(send, simulated=self._status.simulated, is_baseline=self._status.is_baseline)
-        route = ROUTES.get(scope["path"])
+        route, name = ROUTES.get(scope["path"]), "other"
         try:
-            if route is None:
+            if route is None and scope["path"] in WELL_KNOWN_ROUTES:
+                name = scope["path"]
+                await self._well_known.serve(scope, exchange)
+            elif route is None:
                 await self._answer_locally(scope, receive, exchange)
             elif scope["method"] != "POST":
                 await exchange.send_error(wrong_method("POST"))
@@ -41,7 +48,7 @@ class Api:
                 await self._relay.serve(route, scope, receive, exchange)
         finally:
             # Only a route's own name, never the path that the caller sent.
-            self._record(getattr(route or scope.get("route"), "path", "other"), exchange)
+            self._record(getattr(route or scope.get("route"), "path", name), exchange)
 
     async def _answer_locally(self, scope: Scope, receive: Receive, exchange: Exchange) -> None:
         async def send(message: Message) -> None:
@@ -109,15 +116,6 @@ def _local_routes(status: Status, tenants: Tenants, overhead: LiveOverhead) -> F
         if overhead.setup is None:
             raise not_ready(status.stage)
         return Response(overhead.setup.to_json(), media_type="application/json")
-
-    @app.get("/.well-known/sealgate")
-    async def attestation() -> Response:
-        """This server's current evidence bundle and grant."""
-        if status.is_baseline:
-            raise ApiError(404, "not_confidential", "This is a baseline server. It has no attestation.")
-        if status.attestation_document is None:
-            raise not_ready(status.stage)
-        return Response(status.attestation_document, media_type="application/json")
 
     description = JSONResponse(openapi.describe(app)).body
 

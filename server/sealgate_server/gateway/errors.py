@@ -5,10 +5,14 @@ from collections.abc import Mapping
 
 import orjson
 
+JSON = b"application/json"
+
 _CONTEXT_LIMIT = re.compile(rb"maximum context length is (\d{1,9}) tokens")
 
 
 class ApiError(Exception):
+    media_type = JSON
+
     def __init__(
         self,
         status: int,
@@ -43,6 +47,14 @@ def not_ready(stage: str) -> ApiError:
 
 def overloaded() -> ApiError:
     return try_later(503, "overloaded", "The server is busy. Try again shortly.", 1)
+
+
+def too_large(limit: int) -> ApiError:
+    return ApiError(413, "request_too_large", f"The body is larger than {limit:,} bytes.")
+
+
+def not_confidential(status: int) -> ApiError:
+    return ApiError(status, "not_confidential", "This is a baseline server. It has no attestation.")
 
 
 def unknown_model(served_name: str) -> ApiError:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from starlette.types import Send
 
-from sealgate_server.gateway.errors import ApiError
+from sealgate.protocol.ehbp import NONCE_HEADER, ResponseCipher
+from sealgate_server.gateway.errors import JSON, ApiError
 from sealgate_server.overhead.live import Life
 
 CLIENT_LEFT = 499  # nginx's number; it appears only in logs and metrics
@@ -29,6 +30,9 @@ class Exchange:
     input_tokens = 0
     cached_tokens = 0
     output_tokens = 0
+    cipher: ResponseCipher | None = None  # if the answer is to be encrypted
+    ehbp: str | None = None  # one of `encryption.RESULTS`
+    has_receipt = False
 
     def __init__(self, send: Send, *, simulated: bool, is_baseline: bool = False) -> None:
         self.send = send
@@ -58,22 +62,30 @@ class Exchange:
 
     async def start(self, status: int, headers: Headers) -> None:
         self.status = status
+        if self.cipher:
+            self.headers.append((NONCE_HEADER.encode(), self.cipher.nonce.hex().encode()))
         await self.send({"type": "http.response.start", "status": status, "headers": self.headers + headers})
 
-    async def send_json(self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
-        length = (b"content-length", b"%d" % len(body))
-        await self.start(status, [(b"content-type", b"application/json"), length, *headers])
+    async def send_part(self, body: bytes, *, more: bool = False) -> None:
+        body = self.cipher.seal(body) if self.cipher else body
+        await self.send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def send_whole(
+        self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = (), media_type: bytes = JSON
+    ) -> None:
+        head = [(b"content-type", media_type), *headers]
+        if not self.cipher:  # EHBP wants chunks
+            head.append((b"content-length", b"%d" % len(body)))
+        await self.start(status, head)
         # In slices, so that the listener can tell a slow reader from a stalled one.
         for start in range(0, len(body) or 1, _SLICE_BYTES):
             end = start + _SLICE_BYTES
-            await self.send(
-                {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
-            )
+            await self.send_part(body[start:end], more=end < len(body))
 
-    async def send_error(self, error: ApiError) -> None:
+    async def send_error(self, error: ApiError, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
         self.note_error(error)
-        headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
-        await self.send_json(error.status, error.body(), headers)
+        own = [(name.encode(), value.encode()) for name, value in error.headers.items()]
+        await self.send_whole(error.status, error.body(), [*own, *headers], error.media_type)
 
 
 def _count(value: object) -> int:

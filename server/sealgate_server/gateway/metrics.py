@@ -18,7 +18,9 @@ from prometheus_client.utils import floatToGoString
 
 from sealgate import __version__
 from sealgate.errors import Kind
+from sealgate_server.gateway import encryption
 from sealgate_server.gateway.exchange import Exchange
+from sealgate_server.gateway.fresh import FreshEvidence
 from sealgate_server.gateway.slots import Slots
 from sealgate_server.gateway.tenants import Tenants
 from sealgate_server.overhead.live import LiveOverhead, Usage
@@ -51,7 +53,12 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, status: Status, tenants: Tenants, slots: Slots, overhead: LiveOverhead) -> None:
+    def __init__(
+        self, status: Status, tenants: Tenants, slots: Slots, overhead: LiveOverhead, fresh: FreshEvidence
+    ) -> None:
+        self._fresh = fresh
+        self._ehbp = Counter(dict.fromkeys(encryption.RESULTS, 0))
+        self._receipts = 0
         self._overhead = overhead
         self._succeeded, self._own_seconds = 0, 0.0
         self._status = status
@@ -75,6 +82,9 @@ class Metrics:
     def record(self, route: str, exchange: Exchange, ended_at: float) -> None:
         tenant, first_token_at = exchange.tenant, exchange.first_token_at
         self._requests[tenant, route, exchange.status] += 1
+        if exchange.ehbp:
+            self._ehbp[exchange.ehbp] += 1
+        self._receipts += exchange.has_receipt
         if exchange.queue_seconds is None:
             return  # it never got a slot
         self._queue.observe(exchange.queue_seconds)
@@ -118,7 +128,20 @@ class Metrics:
             self._succeeded,
             self._own_seconds,
         )
+        yield from self._proof_metrics()
         yield from overhead_metrics(self._overhead, self._status, time.perf_counter())
+
+    def _proof_metrics(self) -> Iterator[Metric]:
+        fresh = self._fresh
+        yield _counters("fresh_evidence_requests", "Requests with a nonce.", "result", fresh.results)
+        yield SummaryMetricFamily(
+            "sealgate_fresh_evidence_duration_seconds",
+            "The hardware's time for quotes that callers asked for.",
+            fresh.quotes,
+            fresh.quote_seconds,
+        )
+        yield _counters("ehbp_requests", "Bodies that came encrypted, or had to.", "result", self._ehbp)
+        yield CounterMetricFamily("sealgate_receipts", "Receipts that were signed.", self._receipts)
 
 
 def _boot_metrics(status: Status) -> Iterator[Metric]:
@@ -132,7 +155,7 @@ def _boot_metrics(status: Status) -> Iterator[Metric]:
     yield gauge(
         "baseline_server", "1 for `sealgate baseline`, where nothing is confidential.", status.is_baseline
     )
-    yield gauge("ready", "1 if requests are being served.", status.ready_upstream() is not None)
+    yield gauge("ready", "1 if requests are being served.", status.is_ready())
     stages = {stage.value: stage is status.stage for stage in Stage}
     yield _gauges("boot_stage", "1 for the current stage.", "stage", stages)
     seconds = {stage.value: taken for stage, taken in status.stage_seconds.items()}
@@ -147,6 +170,12 @@ def _boot_metrics(status: Status) -> Iterator[Metric]:
     yield _counters("failed_checks", "Checks that failed.", "check", status.failed_checks)
     left = 0 if status.lease_ends is None else max(0, status.lease_ends - lease_clock())
     yield gauge("lease_remaining_seconds", "Time until serving stops unless the lease is renewed.", left)
+    grace = GaugeMetricFamily(
+        "sealgate_firmware_grace_remaining_seconds", "Time until the policy refuses this outdated firmware."
+    )
+    if status.grace_until is not None:
+        grace.add_metric([], max(0, status.grace_until - time.time()))
+    yield grace
     yield _gauges("engine_adaptation", "1 if the engine has it in force.", "adaptation", status.adaptations)
 
 

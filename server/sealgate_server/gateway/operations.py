@@ -35,7 +35,7 @@ def operations_app(
 
     @app.api_route("/readyz", methods=["GET", "HEAD"])
     async def readiness() -> Response:
-        ready = status.ready_upstream() is not None and not draining.is_set()
+        ready = status.is_ready() and not draining.is_set()
         report: dict[str, object] = {"ready": ready, "stage": status.stage, **status.caveats()}
         if status.error is not None:
             report["error"] = status.error.as_dict()

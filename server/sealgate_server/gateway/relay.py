@@ -4,23 +4,30 @@ import asyncio
 import io
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.types import Receive, Scope
 
+from sealgate.protocol.ehbp import KEY_HEADER
+from sealgate.protocol.receipt import SALT_HEADER
 from sealgate_server.engine.upstream import limits_of
 from sealgate_server.gateway.bodies import Prepared, Preparer
 from sealgate_server.gateway.body_worker import BodyWorker, is_small
+from sealgate_server.gateway.encryption import MAX_OVERHEAD_BYTES, EncryptedRequest, plain_body_refused
 from sealgate_server.gateway.engine_client import EngineClient, EngineConnection
 from sealgate_server.gateway.errors import (
     ApiError,
     engine_failed,
     from_engine,
     internal_error,
+    not_confidential,
     not_ready,
     overloaded,
+    too_large,
 )
 from sealgate_server.gateway.exchange import CLIENT_LEFT, Exchange, Headers
+from sealgate_server.gateway.receipts import PendingReceipt
 from sealgate_server.gateway.replies import EventStream, ResponsesStream, checked_reply
 from sealgate_server.gateway.routes import RESPONSES, Route
 from sealgate_server.gateway.slots import Slots
@@ -34,6 +41,8 @@ MAX_HELD_BYTES = 2 << 30  # the bodies and whole answers of all open requests to
 
 _ALWAYS_HELD_BYTES = 256 << 10  # a request this small is never refused for memory
 _MAX_ERROR_BYTES = 64 << 10
+_KEY_HEADER, _SALT_HEADER = KEY_HEADER.encode(), SALT_HEADER.encode()
+_READ_HEADERS = frozenset({b"content-length", b"content-encoding", _KEY_HEADER, _SALT_HEADER})
 _STREAM_HEADERS: Headers = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"x-accel-buffering", b"no"),
@@ -59,7 +68,10 @@ class Relay:
         engine: EngineClient,
         worker_turns: Slots,
         overhead: LiveOverhead,
+        *,
+        require_ehbp: bool = False,
     ) -> None:
+        self.require_ehbp = require_ehbp and not status.is_baseline  # a baseline has no key
         self.status = status
         self.tenants = tenants
         self.slots = slots
@@ -90,6 +102,8 @@ class Relay:
 
 class _Call:
     _tenant: Tenant
+    _encrypted: EncryptedRequest | None = None
+    _receipt: PendingReceipt | None = None
 
     def __init__(self, relay: Relay, route: Route, peer: Peer, exchange: Exchange) -> None:
         self._relay = relay
@@ -104,7 +118,7 @@ class _Call:
         tenant, key_hash = relay.tenants.authenticate(headers)
         self._tenant, exchange.tenant = tenant, tenant.name
         upstream = ready_upstream(relay.status)
-        _check_headers(headers)
+        self._read_headers(headers)
         tenant.enter()
         try:
             try:
@@ -114,10 +128,14 @@ class _Call:
                 if exchange.life:
                     exchange.life.end(time.perf_counter())
             if self._stream:
-                await exchange.send({"type": "http.response.body", "body": last})
+                if self._receipt and self._stream.terminal_bytes:
+                    last = self._receipt.within(last, self._stream.terminal_bytes)
+                await exchange.send_part(last)
             else:
                 self._peer.hold_head()
-                await exchange.send_json(200, last)
+                await exchange.send_whole(
+                    200, last, self._receipt.headers_for(200, last) if self._receipt else ()
+                )
         finally:
             tenant.leave()
             tenant.held_bytes -= self._held_bytes
@@ -125,11 +143,41 @@ class _Call:
 
     async def fail(self, error: ApiError) -> None:
         if self._stream:
-            await self._exchange.send({"type": "http.response.body", "body": self._stream.fail(error)})
+            await self._exchange.send_part(self._stream.fail(error))
         elif self._exchange.status:
             self._exchange.note_error(error)  # half sent; the listener closes the connection
         else:
-            await self._exchange.send_error(error)
+            receipt = self._receipt.headers_for(error.status, error.body()) if self._receipt else ()
+            await self._exchange.send_error(error, receipt)
+
+    def _read_headers(self, headers: Headers) -> None:
+        length, asked = 0, dict[bytes, bytes]()
+        for name, value in headers:
+            if name not in _READ_HEADERS:
+                continue
+            if name == b"content-length":
+                length = int(value.lstrip(b"0") or 0)
+            elif name != b"content-encoding":
+                asked[name] = b"" if name in asked else value  # a repeated one is malformed
+            elif value.lower() != b"identity":
+                raise ApiError(415, "unsupported_encoding", "Send the body uncompressed.")
+        if self._relay.require_ehbp and _KEY_HEADER not in asked:
+            raise plain_body_refused(self._exchange)
+        if asked:
+            self._prepare_proofs({name: value.strip().decode("latin-1") for name, value in asked.items()})
+        if length > MAX_BODY_BYTES + (MAX_OVERHEAD_BYTES if self._encrypted else 0):
+            raise too_large(MAX_BODY_BYTES)
+
+    def _prepare_proofs(self, asked: dict[bytes, str]) -> None:
+        status, exchange = self._relay.status, self._exchange
+        if status.prover is None:
+            raise not_confidential(400)
+        if _KEY_HEADER in asked:
+            self._encrypted = EncryptedRequest(status.prover, asked[_KEY_HEADER], exchange, MAX_BODY_BYTES)
+        if _SALT_HEADER in asked:
+            self._receipt = PendingReceipt(
+                status, status.prover, self._route.path, asked[_SALT_HEADER], exchange
+            )
 
     def _hold(self, size: int) -> None:
         """A tenant may hold no more than is still free, so that some is always left for the next."""
@@ -152,16 +200,23 @@ class _Call:
         return request
 
     async def _read_body(self, receive: Receive) -> bytes:
-        body = io.BytesIO()
+        body, received = io.BytesIO(), 0
         while True:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise asyncio.CancelledError
-            size = body.write(message["body"])
-            if body.tell() > MAX_BODY_BYTES:
-                raise _too_large()
-            self._hold(size)
-            if not message["more_body"]:
+            data, more = message["body"], message["more_body"]
+            plaintext = self._encrypted.open(data, more=more) if self._encrypted else data
+            body.write(plaintext)
+            received += len(data)
+            if body.tell() > MAX_BODY_BYTES or received > MAX_BODY_BYTES + MAX_OVERHEAD_BYTES:
+                raise too_large(MAX_BODY_BYTES)
+            self._hold(len(data))
+            if self._receipt:
+                self._receipt.note_request(plaintext)
+                if not more:
+                    self._receipt.take()
+            if not more:
                 return body.getvalue()
 
     async def _in_a_slot(self, request: Prepared) -> bytes:
@@ -173,6 +228,8 @@ class _Call:
             exchange.queue_seconds = time.perf_counter() - queued_at
             exchange.one_choice = request.one_choice
             upstream = ready_upstream(relay.status)  # the lease may have ended meanwhile
+            if self._receipt:
+                self._receipt.take()
             relay.status.requests[exchange.tenant] += 1
             engine = await relay.engine.connect(upstream)
             try:
@@ -196,7 +253,7 @@ class _Call:
         await exchange.start(200, _STREAM_HEADERS)
         kind = ResponsesStream if self._route is RESPONSES else EventStream
         stream = self._stream = kind(request, exchange, self._relay.status.served_name)
-        write, last = self._peer.write, b""
+        write, last = self._writer(), b""
 
         def forward(data: bytes) -> bool:
             nonlocal last
@@ -215,14 +272,15 @@ class _Call:
                     await engine.read_start(_MAX_ERROR_BYTES)
         return last
 
+    def _writer(self) -> Callable[[bytes], bool]:
+        """A frame holds whole events, which are padded, so its size shows no more than a TLS record's."""
+        write, cipher, receipt = self._peer.write, self._exchange.cipher, self._receipt
+        if cipher is None and receipt is None:
+            return write
 
-def _check_headers(headers: Headers) -> None:
-    for name, value in headers:
-        if name == b"content-length" and int(value.lstrip(b"0") or 0) > MAX_BODY_BYTES:
-            raise _too_large()
-        if name == b"content-encoding" and value.lower() != b"identity":
-            raise ApiError(415, "unsupported_encoding", "Send the body uncompressed.")
+        def write_proven(data: bytes) -> bool:
+            if receipt:
+                receipt.note_response(data)
+            return write(cipher.seal(data) if cipher else data)
 
-
-def _too_large() -> ApiError:
-    return ApiError(413, "request_too_large", f"The body is larger than {MAX_BODY_BYTES:,} bytes.")
+        return write_proven

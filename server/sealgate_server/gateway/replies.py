@@ -68,6 +68,7 @@ class EventStream:
 
     def __init__(self, request: Prepared, exchange: Exchange, served_name: str) -> None:
         self.ended = False
+        self.terminal_bytes = 0  # the size of the event that ended it properly
         self._exchange = exchange
         self._wants_usage = request.wants_usage
         self._block = PADDING_BYTES + len(served_name) if request.padded else 1
@@ -106,6 +107,7 @@ class EventStream:
                     break
                 if self.ended:
                     out.append(event + b"\n\n")  # clients compare `[DONE]` exactly
+                    self.terminal_bytes = len(out[-1])
                     break
                 if not passes:
                     continue

@@ -9,11 +9,13 @@ from contextlib import AsyncExitStack, closing, suppress
 from sealgate_server.config.gateway import GatewayConfig
 from sealgate_server.gateway.api import Api
 from sealgate_server.gateway.engine_client import EngineClient
+from sealgate_server.gateway.fresh import FreshEvidence
 from sealgate_server.gateway.metrics import Metrics
 from sealgate_server.gateway.operations import operations_app
 from sealgate_server.gateway.relay import Relay
 from sealgate_server.gateway.slots import Slots
 from sealgate_server.gateway.tenants import Tenants
+from sealgate_server.gateway.well_known import WellKnown
 from sealgate_server.listener import Listener
 from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.status import Status
@@ -40,14 +42,17 @@ class Gateway:
         tenants = Tenants(config.api_keys)
         await tenants.load()
         slots = Slots(config.max_active_requests, config.max_queued_requests, config.queue_timeout)
-        metrics = Metrics(status, tenants, slots, self._overhead)
+        fresh = FreshEvidence(status, config.fresh_evidence_per_minute)
+        metrics = Metrics(status, tenants, slots, self._overhead, fresh)
         draining = asyncio.Event()
         async with AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(tenants.keep_fresh()).cancel)
+            stack.callback(asyncio.create_task(fresh.keep_quoting()).cancel)
             engine = stack.enter_context(closing(EngineClient()))
             # The memory that waiting bodies may hold bounds this queue.
+            turns = Slots(1, sys.maxsize, config.queue_timeout)
             relay = Relay(
-                status, tenants, slots, engine, Slots(1, sys.maxsize, config.queue_timeout), self._overhead
+                status, tenants, slots, engine, turns, self._overhead, require_ehbp=config.require_ehbp
             )
             stack.push_async_callback(relay.worker.close)
 
@@ -56,17 +61,22 @@ class Gateway:
             await operations.start()
             stack.push_async_callback(operations.stop, 0)
 
-            api = Listener(
-                Api(status, tenants, relay, metrics), host=config.host, port=config.port, tls=self._tls
-            )
+            routes = Api(status, tenants, relay, WellKnown(status, fresh), metrics)
+            api = Listener(routes, host=config.host, port=config.port, tls=self._tls)
             await api.start()
             stack.push_async_callback(api.stop, config.drain_timeout)
+            stack.push_async_callback(self._let_balancers_notice, api)
             stack.callback(draining.set)
             self._running = stack.pop_all()
 
     async def stop(self) -> None:
-        """Take no new requests, and give open ones `drain_timeout` to finish. Health answers meanwhile."""
+        """Turn unready, close the port after `drain_delay`, and give open requests `drain_timeout`."""
         await self._running.aclose()
+
+    async def _let_balancers_notice(self, api: Listener) -> None:
+        if self._config.drain_delay and self._status.ready_upstream():
+            api.wind_down()
+            await asyncio.sleep(self._config.drain_delay)
 
 
 def _allow_many_sockets() -> None:

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import math
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from typing import NamedTuple
 from sealgate.documents.files import read_text
 from sealgate.documents.parsing import parse_toml
 from sealgate.errors import InputError
+from sealgate_server.gateway.allowance import Allowance
 from sealgate_server.gateway.api_keys import KeyFile, TenantEntry, key_hash
 from sealgate_server.gateway.errors import ApiError, try_later
 
@@ -27,21 +26,15 @@ class Tenant:
         self.entry = entry
         self.held_bytes = 0
         self._open_requests = 0
-        self._allowance = math.inf  # a token bucket that holds one minute's requests
-        self._refilled = time.monotonic()
+        self._allowance = Allowance()
 
     def enter(self) -> None:
         most = self.entry.max_concurrent_requests
         if most is not None and self._open_requests >= most:
             raise try_later(429, "concurrency_limit_exceeded", f"The limit is {most} requests at once.", 1)
-        if (rate := self.entry.requests_per_minute) is not None:
-            now = time.monotonic()
-            self._allowance = min(rate, self._allowance + (now - self._refilled) * rate / 60)
-            self._refilled = now
-            if self._allowance < 1:
-                wait = math.ceil((1 - self._allowance) * 60 / rate)
-                raise try_later(429, "rate_limit_exceeded", f"The limit is {rate} requests a minute.", wait)
-            self._allowance -= 1
+        rate = self.entry.requests_per_minute
+        if rate is not None and (wait := self._allowance.take(rate, burst=rate)):
+            raise try_later(429, "rate_limit_exceeded", f"The limit is {rate} requests a minute.", wait)
         self._open_requests += 1
 
     def leave(self) -> None:
