@@ -93,6 +93,24 @@ def test_it_loads_the_files_frees_them_and_serves(fake_config, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("health", [[503], None], ids=["scheduler stuck", "frozen whole"])
+def test_a_wedged_engine_is_noticed_and_can_be_stopped(fake_config, health):
+    with Run(fake_config({"health": health or [200]}, wedged_after=1)) as run:
+        seen = run.ready()
+        if health is None:
+            os.kill(seen["pid"], signal.SIGSTOP)
+        with pytest.raises(SealgateError, match="wedged: it made no progress for 1 s"):
+            run(run.engine.wait())
+    assert nothing_left(seen)
+
+
+def test_an_engine_that_is_only_slow_now_and_then_is_left_alone(fake_config):
+    with Run(fake_config({"health": [503, 200]}, wedged_after=2)) as run:
+        run.ready()
+        with pytest.raises(TimeoutError):
+            run(asyncio.wait_for(run.engine.wait(), 3))
+
+
 def test_a_talkative_engine_is_not_blocked(fake_config):
     with Run(fake_config({"crash": "print('x' * 1_000_000)"})) as run:
         run.ready()

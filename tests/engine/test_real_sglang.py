@@ -151,6 +151,19 @@ def test_langchain_streams_and_calls_tools_through_the_gateway(host, tmp_path):
     assert after_the_result
 
 
+def test_its_health_route_answers_only_while_the_scheduler_works(host):
+    """Noticing a wedged engine rests on this."""
+    (scheduler,) = [process for process in host.below if process.name().startswith("sglang::sched")]
+    url = f"{host.ready['url']}/health"
+    scheduler.suspend()
+    try:
+        with pytest.raises(httpx2.ReadTimeout):
+            httpx2.get(url, timeout=3, trust_env=False)
+    finally:
+        scheduler.resume()
+    assert httpx2.get(url, timeout=60, trust_env=False).status_code == 200
+
+
 def test_it_serves_from_memory_as_another_user_on_loopback_and_leaves_nothing(host):
     nobody = pwd.getpwnam("nobody").pw_uid
     url, key = host.ready["url"], host.ready["api_key"]

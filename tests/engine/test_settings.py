@@ -50,6 +50,7 @@ def test_every_setting_is_either_attested_or_checked_as_unsafe():
     assert EngineSettings.model_fields.keys() - settings._FLAGS.keys() == {
         "embedding",
         "require_piecewise_graphs",
+        "wedged_after",
     }
 
 

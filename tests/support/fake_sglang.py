@@ -7,6 +7,7 @@ standard library alone, so that any Python which the engine's user can read will
 import argparse
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import resource
@@ -30,6 +31,7 @@ _BEHAVIOUR = {
     "crash": None,  # a Python statement, run once it has read the model; `text` is the model's files as text
     "cache": "salted",  # or "shared", or "none"
     "chat_status": 200,
+    "health": [200],  # the statuses of /health, over and over
     "generates": None,  # True or False for an architecture that overrules --is-embedding
     "embeddings": [[0.6, 0.8], [1.0, 0.0]],
     "graphs": "used",  # on "cuda", how far piecewise graphs get: "disabled", "chosen", "captured" or "used"
@@ -150,6 +152,7 @@ def launch_server(args, init_tokenizer_manager_func, run_scheduler_process_func)
     server = ThreadingHTTPServer(listener.getsockname(), _Handler, bind_and_activate=False)
     server.socket.close()
     server.socket, server.args, server.cache = listener, args, set()
+    server.health = itertools.cycle(args.behaviour["health"])
     listener.listen(128)
     server.serve_forever()
 
@@ -171,8 +174,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         args = self.server.args
         graphs = args.behaviour["graphs"] if args.device == "cuda" else "disabled"
-        if self.path in ("/ready", "/health"):
+        if self.path == "/ready":
             self._send(200, "")
+        elif self.path == "/health":
+            self._send(next(self.server.health), "")
         elif self.path == "/metrics":
             name, mode = "sglang:cuda_graph_passes_total", "cuda_graph" if graphs == "used" else "none"
             self._send(200, f'# TYPE {name} counter\n{name}{{mode="prefill_{mode}"}} 1.0\n')

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from sealgate.documents.model import Document
+from sealgate.documents.model import Document, Seconds
 from sealgate.documents.parsing import RelativePath
 
 # Never starts with a dash, so it cannot turn into another engine flag.
@@ -31,6 +31,7 @@ class EngineSettings(Document):
     graph_max_decode_batch: PositiveInt | None = None
     graph_max_prefill_tokens: PositiveInt | None = None
     require_piecewise_graphs: bool = False
+    wedged_after: Seconds | None = None
 
 
 class EngineConfig(EngineSettings):

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
@@ -20,6 +21,8 @@ _URL_SECONDS = 600
 _PROBE_SECONDS = 600  # a first request can compile kernels too
 _POLL_SECONDS = 0.05
 _POLL_TIMEOUT_SECONDS = 5
+_WEDGED_SECONDS = 300  # a kernel that is compiled on first use can take minutes
+_PROBES_PER_PATIENCE = 10
 
 
 class Engine:
@@ -62,9 +65,9 @@ class Engine:
             timeout=aiohttp.ClientTimeout(total=seconds),
         )
 
-    async def _poll(self, path: str) -> int | None:
+    async def _poll(self, path: str, seconds: float = _POLL_TIMEOUT_SECONDS) -> int | None:
         try:
-            async with self._session(_POLL_TIMEOUT_SECONDS) as session, session.get(path) as response:
+            async with self._session(seconds) as session, session.get(path) as response:
                 return response.status
         except aiohttp.InvalidURL:
             raise InputError("engine.url is not a valid URL") from None
@@ -149,11 +152,38 @@ class Engine:
             }
 
     async def wait(self) -> int:
-        """The engine's exit status, as a shell reports it. An engine given by URL ends only with `stop`."""
-        if self._process:
-            return await asyncio.shield(self._process.ended)
-        await self._stopped.wait()
-        return 0
+        """The engine's exit status, as a shell reports it. Raises if it lives on but does no work.
+
+        An engine given by URL ends only with `stop`.
+        """
+        if (process := self._process) is None:
+            await self._stopped.wait()
+            return 0
+        patience = self._config.wedged_after or _WEDGED_SECONDS
+        watching = asyncio.create_task(self._until_wedged(patience))
+        try:
+            await asyncio.wait([watching, process.ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+        if process.ended.done():
+            return process.ended.result()
+        watching.result()
+        raise SealgateError(
+            f"the engine is wedged: it made no progress for {patience} s",
+            next_step="If a request can really hold it up that long, raise engine.wedged_after.",
+        )
+
+    async def _until_wedged(self, patience: int) -> None:
+        """SGLang's /health waits for its scheduler's next step, and gives it one if it is idle."""
+        failing_since = None
+        while True:
+            await asyncio.sleep(patience / _PROBES_PER_PATIENCE)
+            failing_since = failing_since or time.monotonic()
+            left = failing_since + patience - time.monotonic()
+            if left <= 0:
+                return
+            if await self._poll("/health", left) == 200:
+                failing_since = None
 
     async def stop(self) -> None:
         """Kill all its processes, remove its files and give up its port."""

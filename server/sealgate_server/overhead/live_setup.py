@@ -101,7 +101,8 @@ def gpu_inventory() -> tuple[tuple[str, ...] | None, str | None]:
 
 def _engine_settings(config: EngineConfig) -> dict[str, Setting]:
     """As the operator gave them. What SGLang makes of them would tell of the model's config."""
-    given: dict[str, Setting] = config.model_dump(include=set(EngineSettings.model_fields), exclude_none=True)
+    bear_on_speed = EngineSettings.model_fields.keys() - {"wedged_after"}
+    given: dict[str, Setting] = config.model_dump(include=bear_on_speed, exclude_none=True)
     if extra := shlex.join(config.extra_args):
         too_long = len(extra) > _LONGEST_SETTING
         given["extra_args"] = "sha256:" + hashlib.sha256(extra.encode()).hexdigest() if too_long else extra
