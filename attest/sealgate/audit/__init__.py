@@ -1,6 +1,23 @@
 """Checking the broker's and the servers' logs, offline."""
 
+from sealgate.audit.boots import Boot, find_boot
+from sealgate.audit.events import Event, Replay
 from sealgate.audit.logs import broker_logs, decisions_in
-from sealgate.audit.verification import verify_logs
+from sealgate.audit.results import MAX_FINDINGS, Audit, Finding, LogSummary, Period
+from sealgate.audit.verification import audit_logs, verify_logs
 
-__all__ = ["broker_logs", "decisions_in", "verify_logs"]
+__all__ = [
+    "MAX_FINDINGS",
+    "Audit",
+    "Boot",
+    "Event",
+    "Finding",
+    "LogSummary",
+    "Period",
+    "Replay",
+    "audit_logs",
+    "broker_logs",
+    "decisions_in",
+    "find_boot",
+    "verify_logs",
+]

@@ -10,7 +10,7 @@ from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import Asker, Policy, checks, decide
 from sealgate.policy.revocations import Revocations
-from sealgate.protocol.archive import stored_bundle
+from sealgate.protocol.archive import has_endorsements, stored_bundle
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.collected import NO_MODEL, names_no_model
 from sealgate.protocol.identity import parse_identity
@@ -24,8 +24,7 @@ class LoggedServer:
 
     @property
     def was_judged(self) -> bool:
-        """Else it was turned away before the vendors were heard, as in an outage."""
-        return any(name.startswith("endorsements.") for name in self.decision.blobs)
+        return has_endorsements(self.decision)
 
     def bundle(self) -> Bundle:
         return stored_bundle(self.decision, BlobStore(self.log.folder))

@@ -1,6 +1,6 @@
 """Reading a log while checking every signature."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ class Entry:
     fields: dict[str, Any]
     checkpoint: Checkpoint
     where: str
+    line: Line
+    before: Tree  # what a reader needs in order to start at this record
 
 
 def whole_lines(file: BinaryIO, source: Path) -> Iterator[tuple[Line, str]]:
@@ -41,7 +43,7 @@ def extend(tree: Tree, line: Line, origin: str, key: VerifierKey, where: str) ->
     checkpoint = Checkpoint(origin, grown.size, grown.root)
     if not key.signed(checkpoint.text.encode(), line.signature):
         raise checks.SIGNATURE.error(f"a signature by {key}", f"another at {where}")
-    return grown, Entry(fields, checkpoint, where)
+    return grown, Entry(fields, checkpoint, where, line, tree)
 
 
 def stored_checkpoint(folder: Path, origin: str, key: VerifierKey) -> Checkpoint | None:
@@ -78,17 +80,30 @@ def has_torn_line(folder: Path) -> bool:
         return file.read(1) not in (b"", b"\n")
 
 
-def read_log(folder: Path, origin: str, key: VerifierKey) -> Iterator[Entry]:
-    """Verified records in order. Only reading to the end shows that the log was not cut."""
-    path = folder / RECORDS_FILE
-    tree, root_there = Tree(), None
-    # Read first: a running writer adds the record before it moves the checkpoint.
-    stored = stored_checkpoint(folder, origin, key)
+def read_entries(
+    path: Path, origin: str, key: VerifierKey, frontiers: Iterable[Tree] = ()
+) -> Iterator[Entry]:
+    """Verified records in order. In an excerpt, `frontiers` stand in for the records that are left out."""
+    tree, by_size = Tree(), {frontier.size: frontier for frontier in frontiers}
     with path.open("rb") as file:
         for line, where in whole_lines(file, path):
+            if by_size and tree.size:
+                index = line.fields(where).get("index")
+                if isinstance(index, int) and index > tree.size:
+                    tree = by_size.get(index, tree)
             tree, entry = extend(tree, line, origin, key, where)
-            if stored is not None and tree.size == stored.size:
-                root_there = entry.checkpoint.root
             yield entry
+
+
+def read_log(folder: Path, origin: str, key: VerifierKey) -> Iterator[Entry]:
+    """Verified records in order. Only reading to the end shows that the log was not cut."""
+    size, root_there = 0, None
+    # Read first: a running writer adds the record before it moves the checkpoint.
+    stored = stored_checkpoint(folder, origin, key)
+    for entry in read_entries(folder / RECORDS_FILE, origin, key):
+        size = entry.checkpoint.size
+        if stored is not None and size == stored.size:
+            root_there = entry.checkpoint.root
+        yield entry
     if stored is not None:
-        check_contains(stored, tree.size, root_there, folder)
+        check_contains(stored, size, root_there, folder)

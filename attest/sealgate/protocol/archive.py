@@ -17,6 +17,11 @@ def bundle_parts(bundle: Bundle) -> dict[str, bytes]:
     return parts
 
 
+def has_endorsements(decision: Decision) -> bool:
+    """Else the server was turned away before the vendors were heard, as in an outage."""
+    return any(name.startswith(_ENDORSEMENT) for name in decision.blobs)
+
+
 def stored_bundle(decision: Decision, blobs: BlobStore) -> Bundle:
     members = [
         b'"%s":%s' % (name.removeprefix(_ENDORSEMENT).encode(), blobs.get(digest))

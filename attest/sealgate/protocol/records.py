@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from sealgate.documents.model import Base64, Document, Hex32, ModelDigest, Name
 from sealgate.errors import Failure, NotGenuine
@@ -20,11 +20,21 @@ def broker_origin(key: VerifierKey, replica: str, customer: str) -> str:
     return f"sealgate/broker/{key.public_bytes[:16].hex()}/{replica}/{customer}"
 
 
+def replica_and_customer(origin: str) -> tuple[str, str]:
+    """Of a broker's log."""
+    *_, replica, customer = f"/{origin}".split("/")
+    return replica, customer
+
+
 def server_origin(identity_digest: bytes) -> str:
     return f"sealgate/server/{identity_digest.hex()}"
 
 
 class Record(Document):
+    """A later release may add fields. What a reader must not ignore gets a new `type` or `version`."""
+
+    model_config = ConfigDict(extra="ignore")
+
     time: int  # on the writer's clock, which for a server is the host's
 
     def log_fields(self) -> dict[str, object]:
@@ -112,7 +122,7 @@ def parse_record(fields: dict[str, object], where: str) -> AnyRecord:
     if fields.get("version", LOG_VERSION) != LOG_VERSION:
         raise checks.VERSION.error(f"version {LOG_VERSION}", f"{fields['version']} at {where}")
     try:
-        return _RECORD.validate_python({name: value for name, value in fields.items() if name != "index"})
+        return _RECORD.validate_python(fields)
     except ValidationError:
         raise checks.FORMAT.error("a known kind of record", f"something else at {where}") from None
 

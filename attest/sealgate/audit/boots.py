@@ -1,0 +1,97 @@
+"""From a server's identity to the logged decision that let it serve."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sealgate.audit import checks
+from sealgate.audit.events import Event
+from sealgate.audit.examination import case_of, event_of
+from sealgate.audit.replay import Replayer
+from sealgate.audit.results import LogSummary
+from sealgate.audit.verification import OpenLogs, open_logs
+from sealgate.evidence.claims import Claims
+from sealgate.log.notes import VerifierKey
+from sealgate.policy import Rule
+from sealgate.protocol.identity import Identity
+from sealgate.protocol.records import Decision, server_origin
+
+
+@dataclass(frozen=True)
+class Boot:
+    identity: Identity
+    claims: Claims
+    rule: Rule
+    decision: Decision  # a grant, which its replay confirmed
+    bundle_digest: bytes
+    file: str  # with `line`, where the decision is logged
+    line: int
+    witnessed: bool  # the other side vouches for the decision; never so for a public model
+    customer: str | None
+    replica: str | None
+    log: LogSummary | None  # the server's own, if it is among the given
+
+    @property
+    def simulated(self) -> bool:
+        return self.decision.simulated
+
+
+def _grants(
+    logs: OpenLogs, key: VerifierKey | None, identity: bytes, bundle: bytes | None
+) -> Iterator[Event]:
+    """Replayed, oldest first, but for those whose logged answer names another bundle."""
+    replayer = Replayer(key, None)
+    for log, *row in logs.index.execute(
+        "SELECT log, size, line, time, leaf FROM records WHERE server = ? AND outcome = 'granted'"
+        " ORDER BY turn, log, size",
+        (identity.hex(),),
+    ):
+        read = logs.reads[log]
+        other = logs.index.execute(
+            "SELECT 1 FROM sightings WHERE origin = ? AND size = ? AND bundle != ?",
+            (read.log.origin, row[0], bundle),
+        )
+        if not (read.summary.duplicate or other.fetchone()):
+            event = event_of(read, *row)
+            if case := case_of(read, event):
+                yield logs.examination.with_replay(read, event, replayer(case))
+
+
+def find_boot(
+    paths: Iterable[Path],
+    broker_key: VerifierKey | None,
+    identity_digest: bytes,
+    bundle_digest: bytes | None = None,
+) -> Boot:
+    """The grant for that bundle, or else the boot's first. The caller must mind `simulated`.
+
+    Checks the brokers' logs and this server's, but replays only what it needs. Raises a Refusal if they are
+    not sound, and `audit.no-boot` if they hold no such grant.
+    """
+    with open_logs(paths, broker_key, only_server=identity_digest) as logs:
+        found = None
+        for event in _grants(logs, broker_key, identity_digest, bundle_digest):
+            if event.replay and bundle_digest in (None, event.replay.bundle_digest):
+                found = event
+                break
+        audit = logs.result(allow_simulated=True)
+    audit.raise_for_findings()
+    if found is None:
+        bundle = f" with bundle {bundle_digest.hex()}" if bundle_digest else ""
+        raise checks.NO_BOOT.error(f"a grant to server {identity_digest.hex()}{bundle}", "none")
+    replay, decision = found.replay, found.decision
+    assert replay and replay.identity and replay.claims and replay.rule and replay.bundle_digest and decision
+    own = (log for log in audit.logs if log.origin == server_origin(identity_digest) and not log.duplicate)
+    return Boot(
+        identity=replay.identity,
+        claims=replay.claims,
+        rule=replay.rule,
+        decision=decision,
+        bundle_digest=replay.bundle_digest,
+        file=found.log.file,
+        line=found.line,
+        witnessed=found.witnessed,
+        customer=found.customer,
+        replica=found.replica,
+        log=next(own, None),
+    )

@@ -1,0 +1,198 @@
+"""Each log against its other copies, the other side's logs, and earlier checkpoints."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from sealgate.audit import checks
+from sealgate.audit.checkpoints import SavedCheckpoint
+from sealgate.audit.index import ReadLog
+from sealgate.audit.results import Findings, Period
+from sealgate.errors import Failure, Refusal
+from sealgate.log import checks as log_checks
+from sealgate.log.lines import RECORDS_FILE
+from sealgate.log.notes import Checkpoint
+from sealgate.log.reader import read_entries
+from sealgate.protocol.records import SERVER_COPIES_FOLDER, replica_and_customer
+
+
+class Reconciler:
+    def __init__(self, reads: Sequence[ReadLog], index: sqlite3.Connection, findings: Findings) -> None:
+        self._reads, self._index, self._findings = reads, index, findings
+        self._copies: dict[str, list[ReadLog]] = defaultdict(list)  # by origin, the fullest first
+        for read in sorted(reads, key=lambda read: -read.lines):
+            self._copies[read.log.origin].append(read)
+        self._brokers = {
+            read.source.folder.resolve(): read for read in reads if read.summary.side == "broker"
+        }
+        self.not_checked: list[str] = []
+
+    def run(self, period: Period, *, only_origin: str | None = None) -> None:
+        for fullest, *others in self._copies.values():
+            for read in others:
+                read.summary.duplicate = True
+                self._compare_copies(fullest, read)
+                self._index.execute("DELETE FROM sightings WHERE log = ?", (read.number,))
+        for read in self._reads:
+            self._check_sightings(read)
+        for copies in self._copies.values():
+            if copies[0].summary.side == "broker":
+                self._check_answers(copies[0])
+            else:
+                self._check_vouching(copies)
+        self._check_absent_logs(period, only_origin)
+        for read in self._reads:
+            summary, manifest = read.summary, read.source.manifest
+            if manifest and summary.customer not in (None, manifest.customer):
+                self._report(read, checks.EXCERPT.failure(manifest.customer, summary.customer), 1)
+
+    def _report(self, read: ReadLog, failure: Failure, line: int | None) -> None:
+        self._findings.add(failure, read.summary.file, line)
+
+    def _fault(self, read: ReadLog, failure: Failure, line: int) -> None:
+        if not read.faulted:
+            read.faulted = True
+            self._report(read, failure, line)
+
+    def _place(self, log: int, line: int) -> str:
+        return f"line {line} of {self._reads[log].summary.file}"
+
+    def _compare_copies(self, fullest: ReadLog, other: ReadLog) -> None:
+        fork = self._index.execute(
+            "SELECT a.line, b.line FROM records a JOIN records b ON b.log = ? AND b.size = a.size"
+            " WHERE a.log = ? AND a.root != b.root ORDER BY a.size LIMIT 1",
+            (other.number, fullest.number),
+        ).fetchone()
+        if fork is not None:
+            expected = f"the record at {self._place(fullest.number, fork[0])}"
+            self._fault(other, log_checks.FORK.failure(expected, "another, also signed"), fork[1])
+
+    def _must_reach(self, read: ReadLog, witness: ReadLog) -> bool:
+        """A replica's copy of a server's log holds only what that replica was given."""
+        folder = read.source.folder.resolve()
+        if read.summary.side == "broker" or folder.parent.name != SERVER_COPIES_FOLDER:
+            return not read.ends_after_its_period
+        holder = self._brokers.get(folder.parent.parent)
+        read.summary.replica = holder.summary.replica if holder else None
+        return not read.summary.duplicate or (holder is not None and holder.log.origin == witness.log.origin)
+
+    def _has_grown_to(self, read: ReadLog, seen: Checkpoint) -> bool:
+        """A live log may have grown since it was read."""
+        with suppress(Refusal):
+            entries = read_entries(read.source.folder / RECORDS_FILE, read.log.origin, read.key)
+            return any(entry.checkpoint == seen for entry in entries)
+        return False
+
+    def _check_sightings(self, read: ReadLog) -> None:
+        summary, furthest = read.summary, None
+        for size, root, log, line, own_root, own_line in self._index.execute(
+            "SELECT s.size, s.root, s.log, s.line, r.root, r.line FROM sightings s"
+            " LEFT JOIN records r ON r.log = ? AND r.size = s.size WHERE s.origin = ? ORDER BY s.size",
+            (read.number, summary.origin),
+        ):
+            if own_root == root:
+                summary.witnessed = size
+            elif own_root is not None:
+                expected = f"the first {size} records as {self._place(log, line)} saw them"
+                observed = f"others after the first {summary.witnessed}"
+                self._fault(read, log_checks.FORK.failure(expected, observed), own_line)
+            elif size > summary.records and self._must_reach(read, self._reads[log]):
+                furthest = Checkpoint(summary.origin, size, root), self._place(log, line)
+        if furthest is not None and not read.faulted:
+            if self._has_grown_to(read, furthest[0]):
+                summary.witnessed = summary.records
+            else:
+                self._cut(read, *furthest)
+        summary.unwitnessed, summary.unwitnessed_since = self._index.execute(
+            "SELECT count(*), min(time) FROM records WHERE log = ? AND size > ?",
+            (read.number, summary.witnessed),
+        ).fetchone()
+        first = self._index.execute("SELECT min(time) FROM records WHERE log = ?", (read.number,))
+        (summary.first_time,) = first.fetchone()
+
+    def _cut(self, read: ReadLog, seen: Checkpoint, place: str) -> None:
+        expected = f"at least {seen.size} records, as {place} saw"
+        self._fault(read, log_checks.CUT.failure(expected, read.summary.records), read.lines + 1)
+
+    def _check_answers(self, broker: ReadLog) -> None:
+        previous = None
+        for size, log, line, time, gist, same_root, own_gist, own_line in self._index.execute(
+            "SELECT s.size, s.log, s.line, s.time, s.gist, s.root = r.root, r.gist, r.line FROM sightings s"
+            " LEFT JOIN records r ON r.log = ? AND r.size = s.size WHERE s.origin = ?"
+            " ORDER BY s.size, s.log, s.line",
+            (broker.number, broker.log.origin),
+        ):
+            server, manifest = self._reads[log], broker.source.manifest
+            if same_root and gist != own_gist:
+                expected = f"the decision at {self._place(broker.number, own_line)}"
+                self._report(server, checks.ANSWER.failure(expected, "an answer that differs"), line)
+            elif previous == (size, log):
+                self._report(server, checks.ANSWER.failure("a new answer", "one that it logged before"), line)
+            elif own_line is None and manifest and time in manifest.period and not broker.faulted:
+                expected = f"the decision behind {self._place(log, line)}"
+                self._report(broker, checks.EXCERPT.failure(expected, "none"), None)
+            previous = size, log
+
+    def _check_vouching(self, copies: Sequence[ReadLog]) -> None:
+        fullest = copies[0].summary
+        # A grant first: any customer can send in another's identity, and be refused.
+        decided = self._index.execute(
+            "SELECT log, outcome FROM records WHERE server = ? ORDER BY outcome != 'granted' LIMIT 1",
+            (fullest.server,),
+        ).fetchone()
+        if decided is not None:
+            fullest.customer = fullest.customer or self._reads[decided[0]].summary.customer
+            fullest.vouched |= decided[1] == "granted"
+        elif fullest.customer is None and not fullest.damaged:
+            self._report(copies[0], checks.UNVOUCHED.failure("an answer or a decision", "none"), None)
+        for read in copies:
+            read.summary.customer, read.summary.vouched = fullest.customer, fullest.vouched
+
+    def _check_absent_logs(self, period: Period, only_origin: str | None) -> None:
+        # With one max(), SQLite takes the other columns from that same row.
+        for origin, log, line, _, count in self._index.execute(
+            "SELECT origin, log, line, max(size), count(*) FROM sightings"
+            " WHERE time >= ifnull(?, time) AND time < ifnull(?, time + 1) GROUP BY origin",
+            (period.start, period.end),
+        ):
+            witness = self._reads[log]
+            if origin in self._copies:
+                continue
+            if witness.summary.side == "server":
+                replica, customer = replica_and_customer(origin)
+                self.not_checked.append(
+                    f"the decisions behind {count:,} logged answers, since the log of broker replica "
+                    f"`{replica}` for `{customer}` was not given"
+                )
+            elif only_origin in (None, origin):
+                self._report(witness, checks.MISSING_LOG.failure(origin, "no such log"), line)
+
+    def check_earlier(self, checkpoints: Iterable[SavedCheckpoint]) -> None:
+        beyond, excerpts = 0, any(read.summary.excerpt for read in self._reads)
+        for saved in checkpoints:
+            seen, place = saved.checkpoint, f"line {saved.line} of {saved.file}"
+            if seen.origin not in self._copies:
+                beyond += excerpts
+                if not excerpts:
+                    missing = checks.MISSING_LOG.failure(seen.origin, "no such log")
+                    self._findings.add(missing, saved.file, saved.line)
+                continue
+            read = self._copies[seen.origin][0]
+            try:
+                Checkpoint.open(saved.note, read.key)
+            except Refusal as error:
+                self._findings.add(error.failures[0], saved.file, saved.line)
+                continue
+            own = self._index.execute(
+                "SELECT root, line FROM records WHERE log = ? AND size = ?", (read.number, seen.size)
+            ).fetchone()
+            if own is None and seen.size > read.summary.records and not read.ends_after_its_period:
+                self._cut(read, seen, place)
+            elif own is None:
+                beyond += 1
+            elif own[0] != seen.root:
+                expected = f"the first {seen.size} records as {place} saw them"
+                self._fault(read, log_checks.FORK.failure(expected, "others"), own[1])
+        if beyond:
+            self.not_checked.append(f"{beyond:,} earlier checkpoints, of records that the archive leaves out")

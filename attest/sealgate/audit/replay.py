@@ -1,0 +1,157 @@
+"""Making a logged decision again, from its stored parts and as of its time."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import inf
+from pathlib import Path
+
+from sealgate.audit import checks
+from sealgate.audit.events import Replay
+from sealgate.documents.parsing import parse_toml
+from sealgate.errors import Failure, InputError, Kind, NotAllowed, Refusal
+from sealgate.log import checks as log_checks
+from sealgate.log.blobs import BlobStore
+from sealgate.log.notes import VerifierKey
+from sealgate.policy import Approval, Asker, Policy, decide, verify_bundle
+from sealgate.policy.checks import REVOKED
+from sealgate.policy.revocations import Revocations
+from sealgate.protocol.archive import has_endorsements, stored_bundle
+from sealgate.protocol.bundle import Bundle
+from sealgate.protocol.identity import Identity, parse_identity
+from sealgate.protocol.records import Decision
+
+_BROKERS_OWN_CAUSES = "broker."  # a stale challenge, a missing key, unreadable revocations
+_CACHED_PARTS = 32
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path  # of the log, with its blobs
+    customer: str | None  # None for a public model's own decision
+    decision: Decision
+
+
+def _ids(failures: tuple[Failure, ...]) -> str:
+    return ", ".join(dict.fromkeys(failure.id for failure in failures))
+
+
+def _has_outside_cause(decision: Decision) -> bool:
+    if has_endorsements(decision):
+        return all(failure.id.startswith(_BROKERS_OWN_CAUSES) for failure in decision.failures)
+    # Without the vendors' word no rule was looked at.
+    return all(failure.kind is not Kind.NOT_ALLOWED for failure in decision.failures)
+
+
+def _contradictions(
+    decision: Decision, bundle: Bundle, identity: Identity, policy: Policy
+) -> Iterator[Failure]:
+    granted = decision.outcome == "granted"
+    facts = {
+        "identity_digest": (bundle.identity_digest.hex(), decision.identity_digest.hex()),
+        "model": (identity.model, decision.model),
+        "simulated": (policy.test_roots is not None, decision.simulated),
+        "failures": (not granted, bool(decision.failures)),
+        "lease": (granted, decision.lease is not None),
+    }
+    for name, (expected, observed) in facts.items():
+        if expected != observed:
+            yield checks.RECORD.failure(f"{name}: {expected}", observed)
+
+
+class Replayer:
+    def __init__(self, broker_key: VerifierKey | None, own_policy: Policy | None) -> None:
+        self._broker_key, self._own_policy = broker_key, own_policy
+        self._rules = lru_cache(_CACHED_PARTS)(self._load_rules)
+
+    @staticmethod
+    def _load_rules(folder: Path, policy: str, revocations: str | None) -> tuple[Policy, Revocations]:
+        blobs = BlobStore(folder)
+        listed = "version = 1" if revocations is None else blobs.get(revocations).decode()
+        return (
+            parse_toml(Policy, blobs.get(policy).decode(), Path("stored policy")),
+            parse_toml(Revocations, listed, Path("stored revocations")),
+        )
+
+    def __call__(self, case: Case) -> Replay:
+        decision, parts = case.decision, case.decision.blobs
+        needed = {"identity", "evidence", "policy"}
+        if case.customer is not None and decision.outcome != "refused":
+            needed.add("revocations")
+        if absent := sorted(needed - parts.keys()):
+            problem = checks.RECORD.failure(f"a stored {' and '.join(absent)}", "none")
+            return Replay("contradicted", problems=(problem,))
+        try:
+            policy, revocations = self._rules(case.folder, parts["policy"], parts.get("revocations"))
+            bundle = stored_bundle(decision, BlobStore(case.folder))
+        except Refusal as error:
+            return Replay("unchecked", parts["policy"], problems=error.failures)
+        except (InputError, ValueError) as error:
+            # The digests match, so this is what was signed.
+            problem = log_checks.VERSION.failure("stored parts that this release can read", error)
+            return Replay("unchecked", parts["policy"], problems=(problem,))
+        asker = None
+        if case.customer is not None and self._broker_key is not None:
+            asker = Asker(case.customer, self._broker_key, revocations)
+        replay = self._decide(decision, bundle, policy, asker)
+        if decision.outcome == "granted" and self._own_policy is not None:
+            objections = self._objections(case, bundle, self._own_policy)
+            return replace(replay, problems=(*replay.problems, *objections))
+        return replay
+
+    def _decide(self, decision: Decision, bundle: Bundle, policy: Policy, asker: Asker | None) -> Replay:
+        identity = parse_identity(bundle.identity)
+        replay = Replay("confirmed", decision.blobs["policy"], identity)
+        approval = None
+        try:
+            approval = decide(bundle, policy, at=decision.time, asker=asker)
+        except Refusal as error:
+            replay = replace(replay, failures=error.failures)
+            if isinstance(error, NotAllowed):
+                with suppress(Refusal):
+                    replay = replace(replay, claims=verify_bundle(bundle, policy.roots, at=decision.time))
+        else:
+            grace_until = approval.lease_at(decision.time).grace_until
+            replay = replace(replay, claims=approval.claims, rule=approval.rule, grace_until=grace_until)
+            replay = replace(replay, bundle_digest=bundle.digest)
+        problems = list(_contradictions(decision, bundle, identity, policy))
+        if decision.outcome == "granted":
+            problems += self._against_grant(decision, approval, replay.failures)
+        elif decision.outcome == "refused" and _has_outside_cause(decision):
+            replay = replace(replay, result="excused")
+        else:
+            problems += self._against_refusal(decision, replay.failures)
+        return replace(replay, result="contradicted", problems=tuple(problems)) if problems else replay
+
+    @staticmethod
+    def _against_grant(
+        decision: Decision, approval: Approval | None, failures: tuple[Failure, ...]
+    ) -> Iterator[Failure]:
+        if approval is None:
+            yield checks.GRANT.failure(f"a refusal: {failures[0]}", "a grant")
+        elif decision.lease not in (None, lease := approval.lease_at(decision.time)):
+            yield checks.GRANT.failure(f"a lease with {lease}", f"one with {decision.lease}")
+
+    @staticmethod
+    def _against_refusal(decision: Decision, failures: tuple[Failure, ...]) -> Iterator[Failure]:
+        found, logged = ({failure.id for failure in each} for each in (failures, decision.failures))
+        if not found & logged or (REVOKED.id in found) != (decision.outcome == "revoked"):
+            expected = f"a refusal for {_ids(failures)}" if failures else "a grant"
+            yield checks.REFUSAL.failure(expected, f"{decision.outcome} for {_ids(decision.failures)}")
+
+    @staticmethod
+    def _objections(case: Case, bundle: Bundle, policy: Policy) -> Iterator[Failure]:
+        """A rule without `customer` is for every customer, and limits leases only if it has `lease`."""
+        decision = case.decision
+        rules = tuple(rule for rule in policy.allow if rule.customer in (None, case.customer))
+        try:
+            rule = decide(bundle, policy.model_copy(update={"allow": rules}), at=decision.time).rule
+        except Refusal as error:
+            first = error.failures[0]
+            yield checks.POLICY.failure(first.expected, f"{first.observed} ({_ids(error.failures)})")
+            return
+        seconds = (decision.lease and decision.lease.seconds) or inf
+        if "lease" in rule.model_fields_set and rule.lease != "boot" and seconds > rule.lease:
+            observed = "one for the whole boot" if seconds == inf else f"{seconds} s"
+            yield checks.POLICY.failure(f"a lease of at most {rule.lease} s", observed)

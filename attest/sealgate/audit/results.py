@@ -1,0 +1,165 @@
+"""What an audit finds."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Literal
+
+from sealgate.errors import Failure, Kind, raise_if_any, refusal
+from sealgate.log.lines import RECORDS_FILE
+
+MAX_FINDINGS = 1000  # listed for each kind of failure; all are counted
+
+
+def iso_time(seconds: int) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    except (OverflowError, OSError, ValueError):
+        return f"{seconds} in Unix seconds"
+
+
+@dataclass(frozen=True)
+class Period:
+    """Unix seconds, from `start` up to but not including `end`. None leaves that side open."""
+
+    start: int | None = None
+    end: int | None = None
+
+    def is_after(self, time: int) -> bool:
+        return self.start is not None and time < self.start
+
+    def is_before(self, time: int) -> bool:
+        return self.end is not None and time >= self.end
+
+    def __contains__(self, time: int) -> bool:
+        return not (self.is_after(time) or self.is_before(time))
+
+    def within(self, other: "Period") -> "Period":
+        starts = (start for start in (self.start, other.start) if start is not None)
+        ends = (end for end in (self.end, other.end) if end is not None)
+        return Period(max(starts, default=None), min(ends, default=None))
+
+    def __str__(self) -> str:
+        start = "the beginning" if self.start is None else iso_time(self.start)
+        return f"from {start} until {'the end' if self.end is None else iso_time(self.end)}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    failure: Failure
+    file: str
+    line: int | None = None  # None if it concerns the whole file
+
+    @property
+    def where(self) -> str:
+        return self.file if self.line is None else f"line {self.line} of {self.file}"
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.listed: list[Finding] = []
+        self.counts: Counter[str] = Counter()  # by check id
+        self._kinds: Counter[Kind] = Counter()
+
+    def add(self, failure: Failure, file: object, line: int | None = None) -> Finding:
+        finding = Finding(failure, str(file), line)
+        self.counts[failure.id] += 1
+        self._kinds[failure.kind] += 1
+        if self._kinds[failure.kind] <= MAX_FINDINGS:
+            self.listed.append(finding)
+        return finding
+
+    def gravest_first(self) -> tuple[Finding, ...]:
+        return tuple(sorted(self.listed, key=lambda finding: list(Kind).index(finding.failure.kind)))
+
+
+@dataclass
+class LogSummary:
+    """One folder. `outcomes` and the counts of requests are those of the period."""
+
+    folder: str
+    origin: str
+    side: Literal["broker", "server"]
+    customer: str | None = None  # None for a public model, or a server that no broker answered
+    replica: str | None = None  # of the broker whose folder this is
+    server: str | None = None
+    public: bool = False  # a public model's server, which has no broker and no witness
+    duplicate: bool = False  # another folder holds at least as much of this log, and gives the events
+    excerpt: bool = False
+    records: int = 0  # as far as they verify, with those that an excerpt leaves out
+    witnessed: int = 0  # records that the other side's given logs vouch for
+    unwitnessed: int = 0  # the tail that could be cut unnoticed
+    unwitnessed_since: int | None = None  # the time of its first record
+    first_time: int | None = None
+    last_time: int | None = None
+    outcomes: Counter[str] = field(default_factory=Counter)
+    requests: int = 0
+    requests_unleased: int = 0
+    requests_at_lease_end: int = 0  # counted over an interval in which a lease ended
+    simulated: bool = False
+    vouched: bool = True  # False for a server that never got a grant: its records are only its own word
+    torn_last_line: bool = False  # a write that a crash cut short; it was never acknowledged
+    damaged: bool = False  # reading stopped at a line that does not verify
+
+    @property
+    def file(self) -> str:
+        return f"{self.folder}/{RECORDS_FILE}"
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: tuple[Finding, ...]  # the gravest first
+    finding_counts: Counter[str]  # by check id, with those beyond MAX_FINDINGS
+    logs: tuple[LogSummary, ...]
+    not_checked: tuple[str, ...]  # each completes "Not checked: "
+    period: Period
+    replays: Counter[str]  # by result
+    checkpoints: tuple[str, ...]  # the latest signed note of each log
+
+    @property
+    def verdict(self) -> str:
+        """`ok`, or the gravest kind of failure."""
+        return self.findings[0].failure.kind.value if self.findings else "ok"
+
+    @property
+    def exit_code(self) -> int:
+        return refusal([self.findings[0].failure]).exit_code if self.findings else 0
+
+    @property
+    def simulated(self) -> bool:
+        return any(log.simulated for log in self.logs)
+
+    @property
+    def requests(self) -> int:
+        return sum(log.requests for log in self.logs if not log.duplicate)
+
+    @property
+    def requests_unleased(self) -> int:
+        return sum(log.requests_unleased for log in self.logs if not log.duplicate)
+
+    def located_failures(self) -> list[Failure]:
+        return [
+            each.failure
+            if each.where in each.failure.observed
+            else replace(each.failure, observed=f"{each.failure.observed}, at {each.where}")
+            for each in self.findings
+        ]
+
+    def raise_for_findings(self) -> None:
+        raise_if_any(self.located_failures())
+
+    def as_dict(self) -> dict[str, object]:
+        return {
+            "verdict": self.verdict,
+            "simulated": self.simulated,
+            "period": asdict(self.period),
+            "failures": [
+                {**asdict(each.failure), "file": each.file, "line": each.line} for each in self.findings
+            ],
+            "failure_counts": dict(self.finding_counts),
+            "replays": dict(self.replays),
+            "requests": self.requests,
+            "requests_unleased": self.requests_unleased,
+            "logs": [vars(log) for log in self.logs],
+            "not_checked": list(self.not_checked),
+        }
