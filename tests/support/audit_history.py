@@ -189,7 +189,7 @@ class Server:
             copy.add(copy.size, self.log.lines_from(copy.size, 1 << 20))
         return copy
 
-    def _judge(self, attestation, outage):
+    def _judge(self, attestation, outage, lease):
         history = self.history
         parts, policy, revocations = history.stored_rules(self.customer)
         bundle = attestation.bundled(Endorsements(), history.now)
@@ -199,30 +199,33 @@ class Server:
             if outage:
                 raise NRAS_UNREACHABLE.error("an answer from NRAS", "HTTP 503")
             bundle = attestation.bundled(history.endorse(attestation), history.now)
-            approval, failures = decide(bundle, policy, at=history.now, asker=asker), ()
+            lease = lease or decide(bundle, policy, at=history.now, asker=asker).lease_at(history.now)
+            failures = ()
         except Refusal as error:
-            approval, failures = None, error.failures
-        return bundle, {**bundle_parts(bundle), **parts}, approval, failures
+            lease, failures = None, error.failures
+        return bundle, {**bundle_parts(bundle), **parts}, lease, failures
 
-    def ask(self, replica="main", *, outage=False, forge=None, forge_answer=None):
-        """One attestation; returns the decision. A crooked broker puts `forge` into what it signs."""
+    def ask(self, replica="main", *, outage=False, lease=None, forge=None, forge_answer=None):
+        """One attestation; returns the decision. A crooked broker puts `forge` into what it signs.
+
+        With `lease` it is granted undecided, which is quicker."""
         history = self.history
         if not self.leased:
             self.enter("attesting")
         asked_at = self._counted = self.uptime
         attestation = collect(self._hardware, self.identity, secrets.token_bytes(56))
-        bundle, parts, approval, failures = self._judge(attestation, outage)
+        bundle, parts, lease, failures = self._judge(attestation, outage, lease)
         revoked = any(failure.id == "policy.revoked" for failure in failures)
         fields = {
             "time": history.now,
-            "outcome": "granted" if approval else "revoked" if revoked else "refused",
+            "outcome": "granted" if lease else "revoked" if revoked else "refused",
             "simulated": True,
             "model": model_of(self.customer),
             "identity_digest": self.digest,
             "challenge": attestation.challenge,
             "server_random": attestation.server_random,
             "failures": failures,
-            "lease": approval and approval.lease_at(history.now),
+            "lease": lease,
         } | (forge or {})
         if fields["outcome"] == "granted":
             self.bundles.append(bundle.digest)

@@ -43,6 +43,15 @@ def load_checkpoints(path: Path) -> Iterator[SavedCheckpoint]:
         position, line = match.end(), line + match[0].count("\n")
 
 
+def latest_notes(notes: Iterable[str]) -> tuple[str, ...]:
+    """The largest of each log."""
+    latest: dict[str, tuple[int, str]] = {}
+    for note in notes:
+        if claimed := claimed_checkpoint(note):
+            latest[claimed.origin] = max(latest.get(claimed.origin, (0, "")), (claimed.size, note))
+    return tuple(note for _, note in latest.values())
+
+
 def save_checkpoints(path: Path, notes: Iterable[str]) -> None:
     try:
         write_file(path, "\n".join(notes).encode())

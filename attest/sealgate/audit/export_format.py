@@ -1,5 +1,6 @@
 """The archive of `audit export`: a plain tar file of log excerpts. See docs/audit.md."""
 
+import os
 import re
 import tarfile
 from collections.abc import Iterator
@@ -76,14 +77,16 @@ def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
         yield chunk
 
 
-def pack(folder: Path, names: Iterator[str], archive: BinaryIO) -> None:
-    for name in names:
-        member = tarfile.TarInfo(name)
-        member.size = (folder / name).stat().st_size
-        archive.write(member.tobuf(tarfile.USTAR_FORMAT))
-        with (folder / name).open("rb") as file:
-            archive.writelines(_chunks(file, member.size))
-        archive.write(bytes(-member.size % tarfile.BLOCKSIZE))
+def add_member(archive: BinaryIO, name: str, content: BinaryIO) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = content.seek(0, os.SEEK_END)
+    content.seek(0)
+    archive.write(member.tobuf(tarfile.USTAR_FORMAT))
+    archive.writelines(_chunks(content, member.size))
+    archive.write(bytes(-member.size % tarfile.BLOCKSIZE))
+
+
+def end_archive(archive: BinaryIO) -> None:
     archive.write(bytes(2 * tarfile.BLOCKSIZE))
 
 

@@ -19,6 +19,8 @@ CREATE TABLE records (
 CREATE TABLE sightings (
     origin TEXT, size INT, root BLOB, log INT, line INT, time INT, gist BLOB, bundle BLOB, workload TEXT
 );
+CREATE INDEX by_line ON records (log, line);
+CREATE INDEX by_witness ON sightings (log);
 CREATE INDEX by_origin ON sightings (origin, size);
 CREATE INDEX by_server ON records (server, outcome) WHERE server IS NOT NULL;
 """

@@ -70,12 +70,13 @@ class Reconciler:
 
     def _must_reach(self, read: ReadLog, witness: ReadLog) -> bool:
         """A replica's copy of a server's log holds only what that replica was given."""
-        folder = read.source.folder.resolve()
-        if read.summary.side == "broker" or folder.parent.name != SERVER_COPIES_FOLDER:
+        if read.summary.side == "broker" or read.source.folder.resolve().parent.name != SERVER_COPIES_FOLDER:
             return not read.ends_after_its_period
-        holder = self._brokers.get(folder.parent.parent)
-        read.summary.replica = holder.summary.replica if holder else None
+        holder = self._holder(read)
         return not read.summary.duplicate or (holder is not None and holder.log.origin == witness.log.origin)
+
+    def _holder(self, copy: ReadLog) -> ReadLog | None:
+        return self._brokers.get(copy.source.folder.resolve().parent.parent)
 
     def _has_grown_to(self, read: ReadLog, seen: Checkpoint) -> bool:
         """A live log may have grown since it was read."""
@@ -129,7 +130,12 @@ class Reconciler:
                 self._report(server, checks.ANSWER.failure(expected, "an answer that differs"), line)
             elif previous == (size, log):
                 self._report(server, checks.ANSWER.failure("a new answer", "one that it logged before"), line)
-            elif own_line is None and manifest and time in manifest.period and not broker.faulted:
+            elif (
+                own_line is None
+                and manifest
+                and not broker.faulted
+                and (time in manifest.period or server.source.manifest is manifest)
+            ):
                 expected = f"the decision behind {self._place(log, line)}"
                 self._report(broker, checks.EXCERPT.failure(expected, "none"), None)
             previous = size, log
@@ -148,6 +154,8 @@ class Reconciler:
             self._report(copies[0], checks.UNVOUCHED.failure("an answer or a decision", "none"), None)
         for read in copies:
             read.summary.customer, read.summary.vouched = fullest.customer, fullest.vouched
+            if holder := self._holder(read):
+                read.summary.replica = holder.summary.replica
 
     def _check_absent_logs(self, period: Period, only_origin: str | None) -> None:
         # With one max(), SQLite takes the other columns from that same row.

@@ -17,7 +17,7 @@ from sealgate.log.notes import VerifierKey
 from sealgate.policy import Approval, Asker, Policy, decide, verify_bundle
 from sealgate.policy.checks import REVOKED
 from sealgate.policy.revocations import Revocations
-from sealgate.protocol.archive import has_endorsements, stored_bundle
+from sealgate.protocol.archive import stored_bundle
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.identity import Identity, parse_identity
 from sealgate.protocol.records import Decision
@@ -37,8 +37,13 @@ def _ids(failures: tuple[Failure, ...]) -> str:
     return ", ".join(dict.fromkeys(failure.id for failure in failures))
 
 
-def _has_outside_cause(decision: Decision) -> bool:
-    if has_endorsements(decision):
+def _is_endorsed(bundle: Bundle) -> bool:
+    vendors, gpu = bundle.endorsements, bundle.evidence.gpu
+    return bool((vendors.tdx or vendors.snp) and (vendors.nras or vendors.rims or not (gpu and gpu.devices)))
+
+
+def _has_outside_cause(decision: Decision, bundle: Bundle) -> bool:
+    if _is_endorsed(bundle):
         return all(failure.id.startswith(_BROKERS_OWN_CAUSES) for failure in decision.failures)
     # Without the vendors' word no rule was looked at.
     return all(failure.kind is not Kind.NOT_ALLOWED for failure in decision.failures)
@@ -60,19 +65,27 @@ def _contradictions(
             yield checks.RECORD.failure(f"{name}: {expected}", observed)
 
 
+def stored_rules(folder: Path, policy: str, revocations: str | None) -> tuple[Policy, Revocations]:
+    blobs = BlobStore(folder)
+    listed = "version = 1" if revocations is None else blobs.get(revocations).decode()
+    return (
+        parse_toml(Policy, blobs.get(policy).decode(), Path("stored policy")),
+        parse_toml(Revocations, listed, Path("stored revocations")),
+    )
+
+
+def _approve(bundle: Bundle, policy: Policy, at: int, asker: Asker | None) -> Approval:
+    if asker is not None and not _is_endorsed(bundle):
+        # A broker revokes a machine by its CPU alone while NVIDIA cannot be reached.
+        asker.revocations.check(asker.customer, parse_identity(bundle.identity).model, claims=None)
+        asker.revocations.check_machine(asker.customer, bundle, roots=policy.roots, at=at)
+    return decide(bundle, policy, at=at, asker=asker)
+
+
 class Replayer:
     def __init__(self, broker_key: VerifierKey | None, own_policy: Policy | None) -> None:
         self._broker_key, self._own_policy = broker_key, own_policy
-        self._rules = lru_cache(_CACHED_PARTS)(self._load_rules)
-
-    @staticmethod
-    def _load_rules(folder: Path, policy: str, revocations: str | None) -> tuple[Policy, Revocations]:
-        blobs = BlobStore(folder)
-        listed = "version = 1" if revocations is None else blobs.get(revocations).decode()
-        return (
-            parse_toml(Policy, blobs.get(policy).decode(), Path("stored policy")),
-            parse_toml(Revocations, listed, Path("stored revocations")),
-        )
+        self._rules = lru_cache(_CACHED_PARTS)(stored_rules)
 
     def __call__(self, case: Case) -> Replay:
         decision, parts = case.decision, case.decision.blobs
@@ -105,7 +118,7 @@ class Replayer:
         replay = Replay("confirmed", decision.blobs["policy"], identity)
         approval = None
         try:
-            approval = decide(bundle, policy, at=decision.time, asker=asker)
+            approval = _approve(bundle, policy, decision.time, asker)
         except Refusal as error:
             replay = replace(replay, failures=error.failures)
             if isinstance(error, NotAllowed):
@@ -118,7 +131,7 @@ class Replayer:
         problems = list(_contradictions(decision, bundle, identity, policy))
         if decision.outcome == "granted":
             problems += self._against_grant(decision, approval, replay.failures)
-        elif decision.outcome == "refused" and _has_outside_cause(decision):
+        elif decision.outcome == "refused" and _has_outside_cause(decision, bundle):
             replay = replace(replay, result="excused")
         else:
             problems += self._against_refusal(decision, replay.failures)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Literal
 
-from sealgate.errors import Failure, Kind, raise_if_any, refusal
+from sealgate.errors import Failure, Kind, printable, raise_if_any, refusal
 from sealgate.log.lines import RECORDS_FILE
 
 MAX_FINDINGS = 1000  # listed for each kind of failure; all are counted
@@ -53,6 +53,12 @@ class Finding:
     @property
     def where(self) -> str:
         return self.file if self.line is None else f"line {self.line} of {self.file}"
+
+    @property
+    def located(self) -> Failure:
+        if self.where in self.failure.observed:
+            return self.failure
+        return replace(self.failure, observed=f"{self.failure.observed}, at {printable(self.where)}")
 
 
 class Findings:
@@ -137,16 +143,8 @@ class Audit:
     def requests_unleased(self) -> int:
         return sum(log.requests_unleased for log in self.logs if not log.duplicate)
 
-    def located_failures(self) -> list[Failure]:
-        return [
-            each.failure
-            if each.where in each.failure.observed
-            else replace(each.failure, observed=f"{each.failure.observed}, at {each.where}")
-            for each in self.findings
-        ]
-
     def raise_for_findings(self) -> None:
-        raise_if_any(self.located_failures())
+        raise_if_any(finding.located for finding in self.findings)
 
     def as_dict(self) -> dict[str, object]:
         return {

@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 
 from sealgate.audit import checks
-from sealgate.audit.checkpoints import load_checkpoints
+from sealgate.audit.checkpoints import latest_notes, load_checkpoints
 from sealgate.audit.events import Event
 from sealgate.audit.examination import Examination
 from sealgate.audit.index import ReadLog, new_index
@@ -35,7 +35,7 @@ class OpenLogs:
     reconciler: Reconciler
     examination: Examination
 
-    def result(self, *, allow_simulated: bool) -> Audit:
+    def result(self, *, allow_simulated: bool, earlier: Iterable[str] = ()) -> Audit:
         logs = tuple(read.summary for read in self.reads)
         simulated = next((log for log in logs if log.simulated), None)
         if simulated is not None and not allow_simulated:
@@ -48,7 +48,7 @@ class OpenLogs:
             not_checked=(*self.reconciler.not_checked, *_limits(logs, replays["excused"], self.period)),
             period=self.period,
             replays=replays,
-            checkpoints=tuple(read.note for read in self.reads if read.note and not read.summary.duplicate),
+            checkpoints=latest_notes([*(read.note for read in self.reads if read.note), *earlier]),
         )
 
 
@@ -94,7 +94,7 @@ def _limits(every_copy: Sequence[LogSummary], excused: int, period: Period) -> I
     if any(log.excerpt for log in logs):
         yield "whether the archive omits a replica or a server that none of its records of the period names"
     if any(log.public for log in logs):
-        yield "whether a public model's logs are complete, or its own policy and clock sound: nothing witnesses them"
+        yield "whether a public model's unwitnessed logs are complete, and its own policy and clock sound"
     if not all(log.witnessed or log.public for log in logs):
         yield "whether the logs are complete, where no record is witnessed by the other side"
     if any(log.witnessed and log.unwitnessed for log in logs):
@@ -127,7 +127,7 @@ def audit_logs(
         for event in logs.examination.events(broker_key, policy, workers):
             if on_event is not None:
                 on_event(event)
-        return logs.result(allow_simulated=allow_simulated)
+        return logs.result(allow_simulated=allow_simulated, earlier=(saved.note for saved in earlier))
 
 
 def verify_logs(

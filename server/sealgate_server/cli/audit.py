@@ -1,24 +1,48 @@
 """`sealgate audit`."""
 
+from collections.abc import Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sealgate.errors import printable
-from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, command_group, print_json
+from sealgate.errors import InputError, printable, refusal
+from sealgate_server.cli.audit_options import (
+    AllowSimulated,
+    From,
+    KeyFile,
+    Paths,
+    PolicyFile,
+    Since,
+    To,
+    period_of,
+    run_audit,
+)
+from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, command_group, explain, note, print_json
 
 if TYPE_CHECKING:
-    from sealgate.audit.verification import LogSummary
+    from sealgate.audit import Audit, Event, LogSummary
 
 app = command_group("Check the audit logs.")
 
+_FINDINGS_SHOWN = 20
 
-def _line(log: "LogSummary") -> str:
-    facts = [f"{log.records:,} records, {log.witnessed:,} witnessed"]
+
+class ExportFormat(StrEnum):
+    ARCHIVE = "archive"
+    CSV = "csv"
+    JSONL = "jsonl"
+
+
+def _describe(log: "LogSummary") -> str:
+    witnessed = "unwitnessed, as a public model's" if log.public else f"{log.witnessed:,} witnessed"
+    facts = [f"{'an excerpt of ' * log.excerpt}{log.records:,} records, {witnessed}"]
     facts += [f"{count:,} {outcome}" for outcome, count in sorted(log.outcomes.items())]
     if log.side == "server":
         facts.append(f"{log.requests:,} requests")
+    if log.duplicate:
+        facts.append("a further copy")
     if not log.vouched:
         facts.append("never got a grant, so this is only its own word")
     if log.torn_last_line:
@@ -26,38 +50,115 @@ def _line(log: "LogSummary") -> str:
     return f"{log.side} log {printable(log.folder)}\n    {'; '.join(facts)}"
 
 
-def _not_checked(logs: "list[LogSummary]") -> list[str]:
-    gaps = ["whether each decision follows from its stored evidence"]
-    if not all(log.witnessed for log in logs):
-        gaps.append("whether the logs are complete, where no record is witnessed by the other side")
-    elif any(log.witnessed < log.records for log in logs):
-        gaps.append("whether records were cut after the witnessed ones")
-    return gaps
+def _summary(audit: "Audit") -> Iterator[str]:
+    if not audit.findings:
+        yield "The logs are intact, and their decisions follow from the stored evidence."
+    yield from map(_describe, audit.logs)
+    results = ", ".join(f"{count:,} {result}" for result, count in sorted(audit.replays.items()))
+    yield f"Decisions replayed: {results or 'none'}."
+    yield f"Requests without a valid lease: {audit.requests_unleased:,} of the {audit.requests:,} logged."
+    yield from (f"Not checked: {printable(gap)}." for gap in audit.not_checked)
+    if audit.simulated:
+        yield SIMULATED_NOTICE
+
+
+def _exit_for_findings(audit: "Audit", *, as_json: bool) -> None:
+    if not audit.findings:
+        return
+    if not as_json:
+        note(explain(refusal(each.located for each in audit.findings[:_FINDINGS_SHOWN])))
+        if audit.finding_counts.total() > _FINDINGS_SHOWN:
+            counts = ", ".join(f"{count:,} of {check}" for check, count in audit.finding_counts.most_common())
+            note(f"In all: {counts}. --json lists more of them.")
+    raise typer.Exit(audit.exit_code)
 
 
 @app.command()
 def verify(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Folders that hold logs.")],
-    key: Annotated[Path, typer.Option(metavar="F", help="The broker's public key, broker.pub.")],
-    allow_simulated: Annotated[
-        bool, typer.Option("--allow-simulated", help="Accept logs of simulated hardware.")
-    ] = False,
+    paths: Paths,
+    key: KeyFile = None,
+    policy: PolicyFile = None,
+    since: Since = None,
+    save_checkpoints: Annotated[
+        Path | None, typer.Option(metavar="F", help="If all is well, save checkpoints for a later --since.")
+    ] = None,
+    start: From = None,
+    end: To = None,
+    allow_simulated: AllowSimulated = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check every signature, tree and stored part, and each side's log against the other's."""
-    from sealgate.audit import verify_logs
+    """Check the logs against each other, make every decision again, and match requests to leases."""
+    from sealgate.audit import checkpoints
+
+    if save_checkpoints and save_checkpoints.exists() and save_checkpoints not in (since or ()):
+        raise InputError(
+            f"{save_checkpoints} already exists",
+            next_step="Pass it as --since too, to bring it up to date, or choose another name.",
+        )
+    audit = run_audit(
+        paths, key, allow_simulated=allow_simulated, start=start, end=end, policy=policy, since=since
+    )
+    if save_checkpoints and audit.findings:
+        note(f"{save_checkpoints} was not written, since the audit has findings.")
+    elif save_checkpoints:
+        checkpoints.save_checkpoints(save_checkpoints, audit.checkpoints)
+    if as_json:
+        print_json(audit.as_dict())
+    else:
+        print(*_summary(audit), sep="\n", flush=True)
+    _exit_for_findings(audit, as_json=as_json)
+
+
+@app.command()
+def export(
+    paths: Paths,
+    out: Annotated[Path, typer.Option(metavar="F", help="A new file.")],
+    key: KeyFile = None,
+    customer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose records. An archive is of one customer.")
+    ] = None,
+    start: From = None,
+    end: To = None,
+    export_format: Annotated[
+        ExportFormat, typer.Option("--format", help="An archive still verifies; rows are for a SIEM.")
+    ] = ExportFormat.ARCHIVE,
+    allow_simulated: AllowSimulated = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a period's records as an archive that shows nothing of other customers, or as rows."""
+    from sealgate.audit.export import export_archive, new_file
+    from sealgate.audit.flat import flat_writer
     from sealgate.log.notes import VerifierKey
 
-    logs = verify_logs(paths, VerifierKey.load(key), allow_simulated=allow_simulated)
-    simulated = any(log.simulated for log in logs)
-    if as_json:
-        documents = [vars(log) for log in logs]
-        print_json(
-            {"verdict": "ok", "simulated": simulated, "logs": documents, "not_checked": _not_checked(logs)}
+    def report(records: int, whose: str | None, *, simulated: bool, **more: object) -> None:
+        if as_json:
+            facts = {"file": str(out), "format": export_format.value, "customer": whose, "records": records}
+            print_json({**more, **facts, "simulated": simulated})
+            return
+        print(f"Wrote {records:,} records{f' of {whose}' if whose else ''} to {out}.", flush=True)
+        if simulated:
+            print(SIMULATED_NOTICE, flush=True)
+
+    if export_format is ExportFormat.ARCHIVE:
+        broker_key, period = VerifierKey.load(key) if key else None, period_of(start, end)
+        done = export_archive(
+            paths, broker_key, out, customer=customer, period=period, allow_simulated=allow_simulated
         )
+        report(done.records, done.customer, simulated=done.simulated)
         return
-    print("The logs are intact.", *map(_line, logs), sep="\n")
-    for gap in _not_checked(logs):
-        print(f"Not checked: {gap}.")
-    if simulated:
-        print(SIMULATED_NOTICE)
+
+    rows = 0
+    with new_file(out) as staged, staged.open("w", encoding="utf-8", newline="") as file:
+        write = flat_writer(file, "csv" if export_format is ExportFormat.CSV else "jsonl")
+
+        def take(event: "Event") -> None:
+            nonlocal rows
+            if customer in (None, event.customer):
+                rows += 1
+                write(event)
+
+        audit = run_audit(paths, key, allow_simulated=allow_simulated, start=start, end=end, on_event=take)
+        if customer is not None and all(log.customer != customer for log in audit.logs):
+            raise InputError(f"these logs hold nothing of a customer `{printable(customer)}`")
+    report(rows, customer, **audit.as_dict())  # type: ignore[arg-type]
+    _exit_for_findings(audit, as_json=as_json)
