@@ -1,0 +1,67 @@
+"""Picking one customer's logs before the audit, so that nothing of another's reaches the page."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from sealgate.audit.checkpoints import SavedCheckpoint, claimed_checkpoint
+from sealgate.audit.export_format import MANIFEST_FILE
+from sealgate.audit.logs import BrokerLog, ServerLog, identify, log_folders
+from sealgate.errors import InputError, Refusal, printable
+from sealgate.log.lines import RECORDS_FILE
+from sealgate.log.reader import read_log
+from sealgate.protocol.answer import Answer
+from sealgate.protocol.records import SERVER_COPIES_FOLDER, Answered, record_of, replica_and_customer
+
+
+def _answered_as(log: ServerLog) -> str | None:
+    for entry in read_log(log.folder, log.origin, log.key):
+        if isinstance(record := record_of(entry), Answered):
+            seen = claimed_checkpoint(Answer.model_validate_json(record.answer.payload).checkpoint or "")
+            return replica_and_customer(seen.origin)[1] if seen else None
+    return None
+
+
+def _may_be_of(customer: str, folder: Path) -> bool:
+    """A log too damaged to tell is kept, unless its place tells: leaving it out could hide a failure."""
+    place = folder.resolve()
+    home = place.parent.parent if place.parent.name == SERVER_COPIES_FOLDER else place
+    if home.name == customer:
+        return True
+    with suppress(Refusal):
+        if isinstance(log := identify(home), BrokerLog):
+            return log.customer == customer
+    try:
+        log = identify(folder)
+        return isinstance(log, ServerLog) and _answered_as(log) == customer
+    except (Refusal, ValidationError):
+        return not ((home / "blobs").is_dir() or (home / SERVER_COPIES_FOLDER).is_dir())
+
+
+def paths_of_customer(paths: Sequence[Path], customer: str) -> list[Path]:
+    chosen: list[Path] = []
+    for path in paths:
+        is_archive = path.name != RECORDS_FILE if path.is_file() else (path / MANIFEST_FILE).is_file()
+        folders = [] if is_archive else list(log_folders(path))
+        # An archive names its own customer, and a path with no log gets the audit's own error.
+        chosen += [folder for folder in folders if _may_be_of(customer, folder)] if folders else [path]
+    if not chosen:
+        raise InputError(
+            f"these paths hold no log of the customer {printable(customer)}",
+            next_step="Customers are the folders in the broker's <log_dir>/<replica>.",
+        )
+    return chosen
+
+
+def checkpoints_of_customer(
+    earlier: Iterable[SavedCheckpoint], customer: str, origins: Container[str]
+) -> Iterator[SavedCheckpoint]:
+    """A server's origin names no customer. If its log is gone, the broker's log shows that."""
+    for saved in earlier:
+        origin = saved.checkpoint.origin
+        if origin in origins or (
+            origin.startswith("sealgate/broker/") and replica_and_customer(origin)[1] == customer
+        ):
+            yield saved
