@@ -4,14 +4,15 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import httpx2
 from huggingface_hub import (
     HfApi,
     RepoFile,
+    ResolvedRevision,
     errors,
     get_cached_repo_tree,
     snapshot_download,
@@ -23,19 +24,30 @@ from rich.filesize import decimal
 from sealgate.errors import InputError, SealgateError, printable
 from sealgate.sealed.selection import select_files
 from sealgate.sealed.source import check_configuration
+from sealgate_server.config.model import HUB_ID, HubModel
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 def resolve_model(name: str) -> Path:
     """The folder `name`, or else the cached snapshot of the hub model `owner/model[@revision]`."""
+    found = _folder_or_id(name)
+    return found if isinstance(found, Path) else download_model(*found)
+
+
+def pin_model(name: str) -> Path | HubModel:
+    """The folder `name`, or else the commit that the hub model's revision names now."""
+    found = _folder_or_id(name)
+    return found if isinstance(found, Path) else list_model(*found)[0]
+
+
+def _folder_or_id(name: str) -> Path | tuple[str, str | None]:
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for an unknown ~user)
     if name and os.path.isdir(path):  # noqa: PTH112  (Path's own raises for a name that is too long)
         return path.absolute()
     if name and os.path.lexists(path):
         raise InputError(f"{printable(name)} is not a folder", next_step="Name the model's whole folder.")
-    hub_id = _HUB_ID.fullmatch(name)
+    hub_id = HUB_ID.fullmatch(name)
     # A bare word is more likely a mistyped folder, whose name the hub has no need to learn.
     if hub_id is None or ".." in name:
         raise InputError(
@@ -47,13 +59,30 @@ def resolve_model(name: str) -> Path:
             f"there is no folder `{path.name}` in {path.parent}",
             next_step=f"Check the spelling. If you mean the Hugging Face model, write {name}@main.",
         )
+    return hub_id["repo"], hub_id["revision"]
+
+
+def list_model(repo: str, revision: str | None) -> tuple[HubModel, dict[str, int]]:
+    """The commit, and the sizes of the files that make up the model. None of them is downloaded."""
+    with _explained(repo, revision):
+        commit, sizes = _list(repo, revision)
+    return HubModel(repo, commit.resolved), sizes
+
+
+def download_model(repo: str, revision: str | None) -> Path:
+    with _explained(repo, revision):
+        return _download(repo, revision)
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
-        return _download(hub_id["repo"], hub_id["revision"])
+        yield
     except (OSError, httpx2.HTTPError, errors.HFValidationError, errors.RevisionResolutionError) as error:
-        raise _explain(error, name) from None
+        raise _explain(error, f"{repo}@{revision}" if revision else repo) from None
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _list(repo: str, revision: str | None) -> tuple[ResolvedRevision, dict[str, int]]:
     api = HfApi()
     commit = api.resolve_revision(repo, revision=revision)
     try:
@@ -62,7 +91,12 @@ def _download(repo: str, revision: str | None) -> Path:
         tree = api.list_repo_tree(repo, revision=commit.resolved, recursive=True)
         listing = [entry for entry in tree if isinstance(entry, RepoFile)]
     sizes = {file.path: file.size for file in listing}
-    kept = select_files(sizes, repo).kept
+    return commit, {path: sizes[path] for path in select_files(sizes, repo).kept}
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    commit, sizes = _list(repo, revision)
+    kept = list(sizes)
     absent = [
         path
         for path in kept
@@ -102,9 +136,14 @@ def _explain(error: Exception, name: str) -> SealgateError:
         )
     return SealgateError(
         f"{name} is not a folder, is not wholly in the cache, and cannot be downloaded: "
-        f"{printable(error.__cause__ or error)}",
+        f"{printable(_without_secrets(str(error.__cause__ or error)))}",
         next_step="Check the spelling, the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a local copy.",
     )
+
+
+def _without_secrets(text: str) -> str:
+    """The hub redirects to signed URLs, and a mirror's address can hold a password."""
+    return re.sub(r"(?<=://)[^\s/]*@|\?[^\s'\"]+", "", text)
 
 
 def _is_denied(error: Exception) -> bool:

@@ -3,15 +3,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from sealgate.endorse import VendorConfig
 from sealgate_server.boot.identity import unsafe_settings
 from sealgate_server.config.engine import EngineConfig
 from sealgate_server.config.hardware import HardwareConfig
 
 
-def stated(environment=None, **hardware):
-    gateway = SimpleNamespace(tls="attested")
+def stated(environment=None, *, model=None, vendors=None, **hardware):
     config = SimpleNamespace(
-        engine=EngineConfig(served_name="m"), gateway=gateway, hardware=HardwareConfig(**hardware)
+        engine=EngineConfig(served_name="m"),
+        gateway=SimpleNamespace(tls="attested"),
+        hardware=HardwareConfig(**hardware),
+        model=model,
+        vendors=VendorConfig(**vendors or {}),
     )
     return unsafe_settings(config, environment or {})
 

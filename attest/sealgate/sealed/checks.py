@@ -36,3 +36,27 @@ UNREADABLE = Check(
     "A file of the sealed model cannot be read",
     "Check the file's permissions and the disk that holds it.",
 )
+STORE_UNREACHABLE = Check(
+    "model.store-unreachable",
+    Kind.COULD_NOT_CHECK,
+    "The model's store did not deliver a file",
+    "Check the store and the network, the endpoint, and for a private CA `storage.ca_file` or SSL_CERT_FILE.",
+)
+STORE_DENIED = Check(
+    "model.store-denied",
+    Kind.COULD_NOT_CHECK,
+    "The model's store denied access",
+    "Check the AWS_* credentials or the URL's signature. S3 also says this of an object that is not there.",
+)
+STORE_REGION = Check(
+    "model.store-region",
+    Kind.COULD_NOT_CHECK,
+    "The model's bucket is in another region",
+    "Set `storage.region` or AWS_REGION to the bucket's region.",
+)
+CHANGED = Check(
+    "model.changed",
+    Kind.NOT_GENUINE,
+    "The public model's files are no longer those that the server attested",
+    "Put the files back, or restart the server to attest the present ones.",
+)

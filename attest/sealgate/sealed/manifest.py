@@ -12,9 +12,10 @@ from pydantic import BaseModel, Field
 from sealgate.documents.files import decode_text
 from sealgate.documents.model import Document, Hex32, ModelDigest
 from sealgate.documents.parsing import parse_json
-from sealgate.errors import InputError
+from sealgate.errors import InputError, NotGenuine
 from sealgate.sealed import checks
-from sealgate.sealed.layout import MANIFEST_NAME, SEALED_SUFFIX, open_stored, path_problem, reading
+from sealgate.sealed.layout import MANIFEST_NAME, SEALED_SUFFIX, path_problem
+from sealgate.sealed.stores import Store, as_store, read_up_to
 
 FORMAT_VERSION = 1
 MAX_FILES = 4096
@@ -63,16 +64,23 @@ class _StoredManifest(Document):
     files: Annotated[tuple[ModelFile, ...], Field(min_length=1, max_length=MAX_FILES, fail_fast=True)]
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(place: Path | Store) -> Manifest:
     """A well-formed manifest. Only opening the files with the key shows that it is the owner's."""
-    _require_sealed_folder(folder)
-    with open_stored(folder, MANIFEST_NAME) as file, reading(MANIFEST_NAME):
-        data = b""
-        while len(data) <= MAX_MANIFEST_BYTES and (more := file.read(MAX_MANIFEST_BYTES)):
-            data += more
+    if isinstance(place, Path):
+        _require_sealed_folder(place)
+    try:
+        with as_store(place).open(MANIFEST_NAME, lambda: None) as file:
+            data = read_up_to(file, min(file.size(), MAX_MANIFEST_BYTES) + 1)
+    except NotGenuine as error:
+        if isinstance(place, Path):
+            raise
+        raise InputError(
+            f"{place} is not a sealed model: it has no {MANIFEST_NAME} ({error.failures[0].observed})",
+            next_step="Name the place that holds the files of `sealgate model seal`, not one of the files.",
+        ) from None
     if len(data) > MAX_MANIFEST_BYTES:
         raise checks.MANIFEST.error(f"at most {MAX_MANIFEST_BYTES:,} bytes", f"{MANIFEST_NAME} is larger")
-    stored = _parse(data, folder)
+    stored = _parse(data, place)
     if problem := path_problem([file.path for file in stored.files]):
         raise checks.PATH.error("distinct relative paths", problem)
     manifest = Manifest(stored.files)
@@ -93,7 +101,7 @@ def _require_sealed_folder(folder: Path) -> None:
         )
 
 
-def _parse(data: bytes, folder: Path) -> _StoredManifest:
+def _parse(data: bytes, place: Path | Store) -> _StoredManifest:
     try:
         text = decode_text(data, MANIFEST_NAME)
         version = parse_json(_Versioned, text, MANIFEST_NAME).version
@@ -102,6 +110,6 @@ def _parse(data: bytes, folder: Path) -> _StoredManifest:
     except InputError as error:
         raise checks.MANIFEST.error(f"a manifest of format {FORMAT_VERSION}", error) from None
     raise InputError(
-        f"{folder} is sealed in format {version}, and this Sealgate reads format {FORMAT_VERSION}",
+        f"{place} is sealed in format {version}, and this Sealgate reads format {FORMAT_VERSION}",
         next_step="Upgrade Sealgate.",
     )

@@ -3,17 +3,24 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from sealgate.documents.files import write_file
-from sealgate.errors import InputError, SealgateError
+from sealgate.errors import SealgateError
 from sealgate.sealed import cipher
 from sealgate.sealed.layout import MANIFEST_NAME
 from sealgate.sealed.manifest import Manifest, ModelFile
 from sealgate.sealed.selection import SkippedFile
-from sealgate.sealed.source import Source, SourceFile, check_contents, list_source
+from sealgate.sealed.source import (
+    Source,
+    SourceFile,
+    changed_while_read,
+    check_contents,
+    list_source,
+    read_blocks,
+)
 from sealgate.sealed.staging import require_vacant, staged_folder
 from sealgate.sealed.workers import Advance, Progress, for_each_file
 
@@ -78,7 +85,7 @@ def _require_space(staged: Path, listed: Source) -> None:
 def _hash_files(source: Path, listed: Source, progress: Progress | None) -> Manifest:
     def hash_file(file: SourceFile, advance: Advance) -> ModelFile:
         sha256 = hashlib.sha256()
-        for block in _blocks(source / file.path, file.size, advance):
+        for block in read_blocks(source / file.path, file.size, advance):
             sha256.update(block)
         return ModelFile(path=file.path, size=file.size, sha256=sha256.digest())
 
@@ -94,11 +101,11 @@ def _encrypt_files(
         encryptor = cipher.encryptor(key, manifest.digest, file.path)
         sha256 = hashlib.sha256()
         with (staged / file.stored_name).open("xb") as sealed:
-            for block in _blocks(source / file.path, file.size, advance):
+            for block in read_blocks(source / file.path, file.size, advance):
                 sha256.update(block)
                 sealed.write(encryptor.update(block))
             if sha256.digest() != file.sha256:
-                raise _changed(source / file.path)
+                raise changed_while_read(source / file.path)
             sealed.write(encryptor.finalize())
             sealed.flush()
             os.fsync(sealed.fileno())
@@ -109,28 +116,6 @@ def _encrypt_files(
     for_each_file(manifest.files, encrypt_file, progress=progress)
 
 
-def _blocks(path: Path, size: int, advance: Advance) -> Iterator[memoryview]:
-    """The file's `size` bytes. Each block is valid until the next."""
-    buffer = memoryview(bytearray(cipher.PLAIN_BLOCK_BYTES))
-    try:
-        with path.open("rb", buffering=0) as file:
-            while size >= 0 and (count := file.readinto(buffer)):
-                size -= count
-                yield buffer[:count]
-                advance(count)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if size:
-        raise _changed(path)
-
-
 def _require_unchanged(source: Path, listed: Source) -> None:
     if changed := set(listed.files) ^ set(list_source(source).files):
-        raise _changed(source / min(file.path for file in changed))
-
-
-def _changed(path: Path) -> InputError:
-    return InputError(
-        f"{path} changed while it was being read",
-        next_step="Wait until the training run, download or copy has finished, and try again.",
-    )
+        raise changed_while_read(source / min(file.path for file in changed))

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from typing import Any
 from sealgate.documents.files import read_bytes
 from sealgate.errors import InputError, printable
 from sealgate.sealed.selection import SkippedFile, is_skipped_folder, select_files
+from sealgate.sealed.workers import Advance
 
 _MAX_LISTED = 100_000
 _MAX_DEPTH = 16
+_BLOCK_BYTES = 512 << 10  # stays in the core's cache from reading to hashing to writing
 _MAX_JSON_BYTES = 128 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _CONFIGS = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
@@ -84,27 +86,30 @@ def check_contents(folder: Path, source: Source) -> None:
     check_configuration(folder, {file.path for file in source.files}, folder)
 
 
-def check_configuration(folder: Path, paths: Collection[str], model: object) -> None:
+def check_configuration(
+    folder: Path, paths: Collection[str], model: object, *, copies: Mapping[str, Path] | None = None
+) -> None:
     """Refuses remote code and missing shards. It reads no weights, so it can precede their download."""
+    files = copies or {path: folder / path for path in paths}
     for name in _CONFIGS:
-        if name in paths and _read_object(folder / name).get("auto_map"):
+        if name in paths and _read_object(files[name]).get("auto_map"):
             raise InputError(
                 f"{model} asks for remote code (`auto_map` in {name}), which would run beside the weights "
                 "and prompts",
                 next_step="If SGLang and transformers support this architecture themselves, remove "
-                f"`auto_map` from {name} in a copy of the model and seal that.",
+                f"`auto_map` from {name} in a copy of the model and use that.",
             )
-    if missing := sorted(set(_named_shards(folder, paths)).difference(paths)):
+    if missing := sorted(set(_named_shards(files)).difference(paths)):
         others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
         raise InputError(f"{model} lacks the shard {printable(missing[0])}{others}", next_step=_FETCH_AGAIN)
 
 
-def _named_shards(folder: Path, paths: Collection[str]) -> Iterator[str]:
+def _named_shards(paths: Mapping[str, Path]) -> Iterator[str]:
     indexes = [path for path in paths if re.fullmatch(r"[^/]*\.safetensors\.index\.json", path)]
     for index in indexes:
-        weight_map = _read_object(folder / index).get("weight_map")
+        weight_map = _read_object(paths[index]).get("weight_map")
         if not isinstance(weight_map, dict):
-            raise InputError(f"{folder / index} has no `weight_map`", next_step=_FETCH_AGAIN)
+            raise InputError(f"{paths[index]} has no `weight_map`", next_step=_FETCH_AGAIN)
         yield from map(str, weight_map.values())
     if indexes:
         return
@@ -158,3 +163,25 @@ def _tensor_bytes(header: bytes) -> int:
         return max(int(tensors[name]["data_offsets"][1]) for name in tensors if name != "__metadata__")
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return 0
+
+
+def read_blocks(path: Path, size: int, advance: Advance) -> Iterator[memoryview]:
+    """The file's `size` bytes. Each block is valid until the next."""
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    try:
+        with path.open("rb", buffering=0) as file:
+            while size >= 0 and (count := file.readinto(buffer)):
+                size -= count
+                yield buffer[:count]
+                advance(count)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if size:
+        raise changed_while_read(path)
+
+
+def changed_while_read(path: Path) -> InputError:
+    return InputError(
+        f"{path} changed while it was being read",
+        next_step="Wait until the training run, download or copy has finished, and try again.",
+    )

@@ -1,17 +1,17 @@
 """A quick look at each sealed file's length and header, which tells most kinds of damage apart."""
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 
 from sealgate.errors import Failure, Refusal, raise_if_any
 from sealgate.sealed import checks, cipher
-from sealgate.sealed.layout import open_stored, reading
 from sealgate.sealed.manifest import Manifest, ModelFile
+from sealgate.sealed.stores import Store, read_up_to
+from sealgate.sealed.workers import Advance, Progress, for_each_file
 
 _MAX_FAILURES_SHOWN = 5
+_OF_THE_WHOLE_STORE = (checks.STORE_UNREACHABLE.id, checks.STORE_DENIED.id, checks.STORE_REGION.id)
 
 
 class _Found(NamedTuple):
@@ -20,11 +20,11 @@ class _Found(NamedTuple):
     header: bytes
 
 
-def survey(folder: Path, manifest: Manifest, key: bytes) -> None:
+def survey(store: Store, manifest: Manifest, key: bytes, progress: Progress | None) -> None:
     """Raises for whatever can be seen to be wrong without decrypting."""
     if len(key) != cipher.KEY_BYTES:
         raise checks.WRONG_KEY.error(f"a key of {cipher.KEY_BYTES} bytes", f"{len(key)} bytes")
-    found = _find_files(folder, manifest)
+    found = _find_files(store, manifest, progress)
     whole = [_opens(key, manifest, entry.file, entry.header) for entry in found]
     suspects = [
         (entry, opens)
@@ -40,19 +40,19 @@ def survey(folder: Path, manifest: Manifest, key: bytes) -> None:
     raise_if_any(failures)
 
 
-def _find_files(folder: Path, manifest: Manifest) -> list[_Found]:
-    found = []
-    failures: list[Failure] = []
-    for file in manifest.files:
+def _find_files(store: Store, manifest: Manifest, progress: Progress | None) -> list[_Found]:
+    def look(file: ModelFile, advance: Advance) -> _Found | Failure:
         try:
-            with open_stored(folder, file.stored_name) as stored, reading(file.stored_name):
-                found.append(
-                    _Found(file, os.fstat(stored.fileno()).st_size, stored.read(cipher.HEADER_BYTES))
-                )
+            with store.open(file.stored_name, lambda: advance(0), first_bytes=cipher.HEADER_BYTES) as stored:
+                return _Found(file, stored.size(), read_up_to(stored, cipher.HEADER_BYTES))
         except Refusal as error:
-            failures += error.failures
-    raise_if_any(failures[:_MAX_FAILURES_SHOWN])
-    return found
+            if error.failures[0].id in _OF_THE_WHOLE_STORE:
+                raise
+            return error.failures[0]
+
+    seen = for_each_file(manifest.files, look, threads=store.threads(), progress=progress)
+    raise_if_any([each for each in seen if isinstance(each, Failure)][:_MAX_FAILURES_SHOWN])
+    return [each for each in seen if isinstance(each, _Found)]
 
 
 def _opens(key: bytes, manifest: Manifest, file: ModelFile, header: bytes) -> bool:

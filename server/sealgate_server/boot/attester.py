@@ -19,7 +19,7 @@ from sealgate_server.boot.identity import BootKeys
 
 @dataclass(frozen=True)
 class Release:
-    model_key: bytes = field(repr=False)
+    model_key: bytes = field(repr=False)  # empty for a public model
     lease: Lease
     published: Published
 

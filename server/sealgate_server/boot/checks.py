@@ -1,4 +1,4 @@
-"""Ways in which the server can fail to get an answer from the broker. None of them ends a lease."""
+"""Ways in which the server can fail to get a verdict or its model. None of them ends a lease."""
 
 from sealgate.errors import Check, Kind
 
@@ -19,4 +19,16 @@ UNWITNESSED = Check(
     Kind.COULD_NOT_CHECK,
     "The broker did not take the server's log, so its grant is not used",
     "The broker's output says why. If the log in `state_dir` was changed, restart the server.",
+)
+NO_POLICY = Check(
+    "public.no-policy",
+    Kind.NOT_ALLOWED,
+    "The public model's server has no policy yet",
+    "Write one with `sealgate policy new`, from refused.json in the server's `state_dir`.",
+)
+HUB = Check(
+    "public.download",
+    Kind.COULD_NOT_CHECK,
+    "The public model could not be downloaded",
+    "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, and that HF_HOME is writable and has room.",
 )

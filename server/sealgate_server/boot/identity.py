@@ -1,8 +1,9 @@
 """The keys of one boot, which never leave memory, and the identity that states them."""
 
 import os
+import re
 import site
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from sealgate.log.notes import Signer
 from sealgate.protocol import binding
 from sealgate.protocol.identity import Identity, PublicKeys
 from sealgate.protocol.wrapping import WrappingKey
+from sealgate.sealed.urls import ModelUrl
 from sealgate_server import engine
 from sealgate_server.certificates import SelfSigned, self_signed
 from sealgate_server.config.engine import EngineSettings
+from sealgate_server.config.model import HubModel
 from sealgate_server.config.server import ServerConfig
 
 _SWAPS = Path("/proc/swaps")
@@ -53,6 +56,8 @@ def unsafe_settings(config: ServerConfig, environment: Mapping[str, str] = os.en
         unsafe["gateway.tls"] = config.gateway.tls
     for name, setting in config.hardware.unsafe().items():
         unsafe[f"hardware.{name}"] = _as_text(setting)
+    for name, setting in _unsafe_fetching(config, environment):
+        unsafe[_as_text(name)] = _as_text(setting)
     if site.ENABLE_USER_SITE and os.access(user_site := site.getusersitepackages(), os.F_OK):
         unsafe["python.user_site"] = _as_text(user_site)
     if _swap_is_on():
@@ -61,6 +66,21 @@ def unsafe_settings(config: ServerConfig, environment: Mapping[str, str] = os.en
         if value and name.startswith(_UNSAFE_VARIABLE_PREFIXES) and name not in _HARMLESS_VARIABLES:
             unsafe[f"env.{_as_text(name)}"] = _as_text(value)
     return dict(sorted(unsafe.items()))
+
+
+def _unsafe_fetching(config: ServerConfig, environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    if config.vendors.cache_dir:  # old files in it are removed
+        yield "vendors.cache_dir", str(config.vendors.cache_dir)
+    # What these files hold is sent to an address of the operator's choice, and any file can be named.
+    if config.vendors.nras_service_key_file:
+        yield "vendors.nras_service_key_file", str(config.vendors.nras_service_key_file)
+    if isinstance(config.model, ModelUrl) and config.model.scheme == "s3":
+        for name, value in environment.items():
+            if value and re.fullmatch(r"AWS_\w*TOKEN_FILE", name.upper()):
+                yield f"env.{name}", value
+    # Whoever answers as the hub chooses where its client writes.
+    if isinstance(config.model, HubModel) and (hub := environment.get("HF_ENDPOINT")):
+        yield "env.HF_ENDPOINT", re.sub(r"//[^/]*@", "//", hub)
 
 
 def _as_text(value: str) -> str:
@@ -81,13 +101,12 @@ class BootKeys:
         return binding.identity_digest(self.identity)
 
 
-def make_keys(config: ServerConfig, model_digest: str) -> BootKeys:
-    label = "Sealgate (SIMULATED)" if config.simulate else "Sealgate"
-    tls, signer, wrapping = (
-        self_signed(label, config.gateway.hostnames),
-        Signer("sealgate-server"),
-        WrappingKey(),
-    )
+def make_certificate(config: ServerConfig) -> SelfSigned:
+    return self_signed("Sealgate (SIMULATED)" if config.simulate else "Sealgate", config.gateway.hostnames)
+
+
+def make_keys(config: ServerConfig, model_digest: str, tls: SelfSigned | None = None) -> BootKeys:
+    tls, signer, wrapping = tls or make_certificate(config), Signer("sealgate-server"), WrappingKey()
     body = X25519PrivateKey.generate()
     identity = Identity(
         version=1,

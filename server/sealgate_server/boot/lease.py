@@ -9,9 +9,10 @@ from typing import Literal
 
 from sealgate.errors import Refusal, SealgateError, refusal
 from sealgate.evidence.types import GpuEvidence
-from sealgate.protocol.records import Answered, Stopped
-from sealgate_server.boot.attester import Attester, Release, Round
+from sealgate.protocol.records import Stopped
+from sealgate_server.boot.attester import Release
 from sealgate_server.boot.backoff import Backoff
+from sealgate_server.boot.grantor import Grantor
 from sealgate_server.boot.journal import Journal
 from sealgate_server.status import Stage, Status, lease_clock
 
@@ -40,8 +41,8 @@ def _gpu_modes(gpu: GpuEvidence | None, *, simulated: bool) -> tuple[str, ...]:
 
 
 class LeaseKeeper:
-    def __init__(self, attester: Attester, journal: Journal, status: Status) -> None:
-        self._attester, self._journal, self._status = attester, journal, status
+    def __init__(self, grantor: Grantor, journal: Journal, status: Status) -> None:
+        self._grantor, self._journal, self._status = grantor, journal, status
         self._tenure: Tenure | None = None
         self._began = asyncio.Event()
         self._lapsed = asyncio.Event()
@@ -79,29 +80,16 @@ class LeaseKeeper:
         # From before the challenge, so that holding an answer back lengthens nothing.
         asked_at = lease_clock()
         try:
-            with suppress(SealgateError):  # a full disk must not keep a revocation away
-                await self._journal.record_requests()
-            logged = await self._journal.size()
-            result = await self._attester.attest(await self._journal.unwitnessed())
-            self._journal.witnessed = result.answer.witnessed
-            if result.release is None:
-                self._turned_down(result, asked_at)
-                return None
-            # Else the operator could keep request counts from the broker, and still keep the lease.
-            await self._journal.hand_over(logged, self._attester.send_log)
-            await self._journal.record(
-                Answered, asked_at=self._journal.uptime(asked_at), answer=result.signed
-            )
+            verdict = await self._grantor.decide(asked_at)
         except SealgateError as error:
             self._failed(error, recorded=False)
             return None
-        return self._extend(result.release, asked_at, simulated=result.answer.simulated)
-
-    def _turned_down(self, result: Round, asked_at: float) -> None:
-        self._journal.note(Answered, asked_at=self._journal.uptime(asked_at), answer=result.signed)
-        if result.answer.outcome == "revoked":
+        if verdict.release is not None:
+            return self._extend(verdict.release, asked_at, simulated=verdict.simulated)
+        if verdict.revoked:
             self._end("revoked")
-        self._failed(refusal(result.answer.failures), recorded=True)
+        self._failed(refusal(verdict.failures), recorded=True)
+        return None
 
     def _failed(self, error: SealgateError, *, recorded: bool) -> None:
         self._status.attestations[error.kind.value if isinstance(error, Refusal) else "could-not-check"] += 1
@@ -121,7 +109,7 @@ class LeaseKeeper:
             self._failed(late, recorded=False)
             return None
         status.attestations["granted"] += 1
-        status.lease_ends = ends
+        status.lease_ends, status.grace_until = ends, lease.grace_until
         status.simulated |= simulated
         status.attestation_seconds = lease_clock() - asked_at
         gpu = release.published.bundle.evidence.gpu
@@ -146,6 +134,7 @@ class LeaseKeeper:
         if self._tenure is None:
             return
         self._status.lease_ends = self._status.attestation_document = self._status.bundle_digest = None
+        self._status.grace_until = None
         self._tenure.ended.set()
         self._tenure = None
         self._began.clear()

@@ -7,12 +7,10 @@ from contextlib import suppress
 from sealgate.collect import Hardware
 from sealgate.errors import SealgateError
 from sealgate.protocol.records import Stopped
-from sealgate.sealed import Manifest
-from sealgate_server.boot.attester import Attester
-from sealgate_server.boot.broker_client import BrokerClient
-from sealgate_server.boot.identity import BootKeys
+from sealgate_server.boot.grantor import Grantor
 from sealgate_server.boot.journal import Journal
 from sealgate_server.boot.lease import LeaseKeeper
+from sealgate_server.boot.models import Model
 from sealgate_server.boot.runner import ModelRunner
 from sealgate_server.config.server import ServerConfig
 from sealgate_server.overhead.live import LiveOverhead
@@ -28,17 +26,16 @@ class Boot:
         self,
         config: ServerConfig,
         *,
-        manifest: Manifest,
-        keys: BootKeys,
+        model: Model,
         hardware: Hardware,
-        broker: BrokerClient,
+        grantor: Grantor,
         journal: Journal,
         status: Status,
         overhead: LiveOverhead,
     ) -> None:
-        self._attester, self._journal = Attester(keys, hardware, broker), journal
-        self._lease = LeaseKeeper(self._attester, journal, status)
-        self._runner = ModelRunner(config, manifest, hardware, journal, status, overhead)
+        self._grantor, self._journal = grantor, journal
+        self._lease = LeaseKeeper(grantor, journal, status)
+        self._runner = ModelRunner(config, model, hardware, journal, status, overhead)
 
     async def run(self) -> None:
         """Runs until cancelled, and leaves no engine behind."""
@@ -64,13 +61,12 @@ class Boot:
                 await self._journal.record_requests()
 
     async def sign_off(self) -> None:
-        """Close the log and hand the rest of it to the broker."""
+        """Close the log and hand the rest of it to its witness."""
         journal = self._journal
         try:
             await journal.record_requests()
             await journal.record(Stopped, reason="shutdown")
             async with asyncio.timeout(_LAST_UPLOAD_SECONDS):
-                if journal.witnessed:  # the broker keeps no log of a server that never got a grant
-                    await journal.hand_over(await journal.size(), self._attester.send_log)
+                await self._grantor.hand_over_log()
         except (SealgateError, TimeoutError) as error:
             _log.warning("the log's end is not witnessed", extra={"fields": {"error": str(error)}})

@@ -1,16 +1,14 @@
 """Keeping the model served for as long as a tenure lasts."""
 
 import asyncio
-import threading
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from contextlib import ExitStack, closing
 
 from sealgate.collect import Hardware
 from sealgate.errors import SealgateError
-from sealgate.sealed import Manifest, UnsealedModel, unseal
 from sealgate_server.boot.backoff import Backoff
 from sealgate_server.boot.journal import Journal
 from sealgate_server.boot.lease import Tenure
+from sealgate_server.boot.models import Model
 from sealgate_server.config.server import ServerConfig
 from sealgate_server.engine import Engine
 from sealgate_server.overhead.live import LiveOverhead
@@ -21,39 +19,17 @@ _LONGEST_RETRY_SECONDS = 300
 _STEADY_AFTER_SECONDS = 600
 
 
-class _Abandoned(Exception):
-    pass
-
-
-async def _unseal(folder: Path, manifest: Manifest, key: bytes) -> UnsealedModel:
-    """When cancelled, it ends the work and frees the plaintext before it returns."""
-    abandoned = threading.Event()
-
-    def progress(done: int, total: int) -> None:
-        if abandoned.is_set():
-            raise _Abandoned
-
-    work = asyncio.ensure_future(asyncio.to_thread(unseal, folder, manifest, key, progress=progress))
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        abandoned.set()
-        with suppress(_Abandoned, SealgateError, OSError):
-            (await work).close()
-        raise
-
-
 class ModelRunner:
     def __init__(
         self,
         config: ServerConfig,
-        manifest: Manifest,
+        model: Model,
         hardware: Hardware,
         journal: Journal,
         status: Status,
         overhead: LiveOverhead,
     ) -> None:
-        self._config, self._manifest, self._hardware = config, manifest, hardware
+        self._config, self._model, self._hardware = config, model, hardware
         self._journal, self._status, self._overhead = journal, status, overhead
 
     async def run(self, tenure: Tenure) -> None:
@@ -84,7 +60,7 @@ class ModelRunner:
         engine = Engine(self._config.engine, confidential_gpus=confidential_gpus)
         try:
             with ExitStack() as surveying:
-                with await _unseal(self._config.model, self._manifest, tenure.model_key) as model:
+                with await self._model.open(tenure.model_key) as model:
                     self._enter(Stage.LOADING, tenure)
                     survey = Survey(self._config.engine, confidential_gpus=confidential_gpus)
                     surveying.enter_context(closing(survey))

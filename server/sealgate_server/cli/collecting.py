@@ -9,6 +9,7 @@ import typer
 from sealgate.errors import CouldNotCheck, InputError, printable
 from sealgate_server.cli.evidence import parse_nonce
 from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, print_json
+from sealgate_server.cli.progress import byte_progress
 
 if TYPE_CHECKING:
     from sealgate.protocol.bundle import Attestation, Bundle
@@ -72,9 +73,9 @@ def _attestation(server: "ServerConfig | None", nonce: bytes) -> "Attestation":
     from sealgate.collect import LocalHardware
     from sealgate.protocol.collected import NO_MODEL, collected_challenge, unheld_keys
     from sealgate.protocol.identity import Identity, parse_identity
-    from sealgate.sealed import read_manifest
     from sealgate_server.boot import attester
     from sealgate_server.boot.identity import make_keys
+    from sealgate_server.config.hardware import HardwareConfig
     from sealgate_server.process import keep_memory_private
     from sealgate_server.serve import hardware_for
 
@@ -91,10 +92,24 @@ def _attestation(server: "ServerConfig | None", nonce: bytes) -> "Attestation":
             unsafe={},
         )
     else:
-        stated = parse_identity(make_keys(server, read_manifest(server.model).digest).identity)
+        stated = parse_identity(make_keys(server, _model_digest(server)).identity)
         identity = stated.model_copy(update={"keys": keys})
-    hardware = hardware_for(server) if server else LocalHardware()
+    hardware = hardware_for(server) if server else LocalHardware(**dict(HardwareConfig()))
     return attester.collect(hardware, identity.to_json().decode(), collected_challenge(nonce))
+
+
+def _model_digest(server: "ServerConfig") -> str:
+    from sealgate.sealed import model_digest, read_manifest
+    from sealgate_server.boot.models import plain_folder, sealed_place
+    from sealgate_server.config.model import HubModel
+    from sealgate_server.hub import download_model
+
+    if server.public is None:
+        return read_manifest(sealed_place(server)).digest
+    model = server.model
+    folder = download_model(model.repo, model.commit) if isinstance(model, HubModel) else plain_folder(server)
+    with byte_progress("Hashing") as progress:
+        return model_digest(folder, progress=progress)
 
 
 def _endorsed(attestation: "Attestation", server: "ServerConfig | None") -> "Bundle":
@@ -104,7 +119,7 @@ def _endorsed(attestation: "Attestation", server: "ServerConfig | None") -> "Bun
     from sealgate_server.cli.bundles import endorsed
 
     try:
-        return endorsed(attestation, (server and server.simulate) or VendorConfig())
+        return endorsed(attestation, (server.simulate or server.vendors) if server else VendorConfig())
     except CouldNotCheck as error:
         raise CouldNotCheck(
             replace(failure, next_step=_WITHOUT_VENDORS) if failure.id.endswith(".unreachable") else failure

@@ -13,7 +13,9 @@ from sealgate_server.cli.progress import byte_progress
 from sealgate_server.cli.signals import unwind_on_sigterm
 
 if TYPE_CHECKING:
-    from sealgate_server.deployment import Layout
+    from sealgate_server.deployment import Layout, Plan
+
+_LOCAL_BROKER = "https://127.0.0.1:8444"
 
 
 def init(
@@ -22,8 +24,14 @@ def init(
         "sealgate-deployment"
     ),
     broker_url: Annotated[
-        str, typer.Option(metavar="URL", help="Where the server will reach the broker.")
-    ] = "https://127.0.0.1:8444",
+        str | None,
+        typer.Option(
+            metavar="URL", help="Where the server will reach the broker.", show_default=_LOCAL_BROKER
+        ),
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="The weights are no secret: no sealing and no broker.")
+    ] = False,
     simulate: Annotated[
         Literal["tdx", "snp"] | None, typer.Option(help="Simulate this CPU and one GPU, to try the steps.")
     ] = None,
@@ -35,6 +43,12 @@ def init(
     from sealgate_server.deployment import Layout, Plan, create_deployment
 
     unwind_on_sigterm()
+    if public and broker_url is not None:
+        raise InputError("a public model has no broker", next_step="Leave out --public or --broker-url.")
+    if public:
+        _init_public(Plan(model, tee=simulate), Layout(folder), as_json=as_json)
+        return
+    broker_url = _LOCAL_BROKER if broker_url is None else broker_url
     plan, layout = Plan(model, broker_url, tee=simulate), Layout(folder)
     with byte_progress("Sealing") as progress:
         sealed = create_deployment(folder, plan, progress).sealed
@@ -59,34 +73,69 @@ def init(
     print(_next_steps(layout, broker_url, simulated=simulate is not None))
 
 
-def _next_steps(layout: "Layout", broker_url: str, *, simulated: bool) -> str:
+def _init_public(plan: "Plan", layout: "Layout", *, as_json: bool) -> None:
+    from sealgate_server.boot.own_policy import REFUSED_BUNDLE, policy_command
+    from sealgate_server.deployment import create_public_deployment
 
+    model, simulated = create_public_deployment(layout.root, plan), plan.tee is not None
+    refused = layout.server / "state" / REFUSED_BUNDLE
+    if as_json:
+        paths = {
+            "server_config": layout.server_config,
+            "policy": layout.public_policy,
+            "api_key": layout.api_key,
+        }
+        files = {name: str(path.absolute()) for name, path in paths.items()}
+        print_json({"model": plan.served_name, "source": str(model), "simulated": simulated, "files": files})
+        return
+    place = "The VM needs it at that path." if isinstance(model, Path) else "The server will download it."
+    print(f"The model is {printable(model)}. {place}\n")
+    print(f"{layout.server}/  goes to the confidential VM.")
+    print(f"{layout.api_key}  is a caller's API key.\n")
+    config, policy = shlex.quote(str(layout.server_config)), shlex.quote(str(layout.public_policy))
+    steps = {
+        "Start the server. With no policy, it saves its evidence and waits": f"serve --config {config}",
+        "Write a policy from that evidence, and it becomes ready": policy_command(
+            refused, layout.public_policy, layout.simulation if simulated else None
+        ),
+        "Give callers the same policy": f"verify https://127.0.0.1:8443 --policy {policy}",
+    }
+    print(_numbered(steps, simulated=simulated))
+
+
+def _numbered(steps: dict[str, str], *, simulated: bool) -> str:
+    command = shlex.quote(own_command())
+    if simulated:
+        steps = {"Install SGLang for the CPU": "engine install", **steps}
+    lines = [
+        f"{number}. {what}:\n     {command} {arguments}"
+        for number, (what, arguments) in enumerate(steps.items(), 1)
+    ]
+    return "\n".join(lines) + (f"\n\n{SIMULATED_NOTICE}" if simulated else "")
+
+
+def _next_steps(layout: "Layout", broker_url: str, *, simulated: bool) -> str:
     from sealgate.documents.urls import is_loopback
 
-    command = shlex.quote(own_command())
     broker, server = shlex.quote(str(layout.broker_config)), shlex.quote(str(layout.server_config))
-    steps = [
-        f"Start the broker:\n     {command} broker serve --config {broker}",
-        f"Start the server. It is refused, and waits:\n     {command} serve --config {server}",
-        f"Approve it, and it becomes ready:\n     {command} broker approve --config {broker}",
-    ]
-    if simulated:
-        steps.insert(0, f"Install SGLang for the CPU:\n     {command} engine install")
-    lines = [f"{number}. {step}" for number, step in enumerate(steps, 1)]
-    if simulated:
-        lines.append(f"\n{SIMULATED_NOTICE}")
-    elif is_loopback(broker_url):
-        lines.append(
-            "\nThe broker's URL is on loopback, and a broker on the VM keeps no key from that VM's operator."
-            "\nUse a tunnel, or run init again with --broker-url https://HOST:8444."
+    steps = {
+        "Start the broker": f"broker serve --config {broker}",
+        "Start the server. It is refused, and waits": f"serve --config {server}",
+        "Approve it, and it becomes ready": f"broker approve --config {broker}",
+    }
+    text = _numbered(steps, simulated=simulated)
+    if is_loopback(broker_url) and not simulated:
+        text += (
+            "\n\nThe broker's URL is on loopback, and a broker on the VM keeps no key from that VM's "
+            "operator.\nUse a tunnel, or run init again with --broker-url https://HOST:8444."
         )
-    return "\n".join(lines)
+    return text
 
 
 def serve(
     config: Annotated[Path, typer.Option(metavar="F", help="The server's config file.")],
 ) -> None:
-    """Attest, get the model's key, and serve for as long as the lease lasts."""
+    """Attest, get a sealed model's key, and serve for as long as the lease lasts."""
     _require_linux()
 
     from sealgate.documents.parsing import load_toml

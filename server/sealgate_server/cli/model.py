@@ -13,26 +13,36 @@ from sealgate_server.cli.signals import unwind_on_sigterm
 
 if TYPE_CHECKING:
     from sealgate.sealed import Manifest
+    from sealgate.sealed.stores import Store
 
 app = command_group("Seal a model, and inspect or check a sealed one.")
 
 _Source = Annotated[
     str, typer.Argument(metavar="SRC", help="A model's folder, or a Hugging Face id: owner/model@revision.")
 ]
-_Sealed = Annotated[Path, typer.Argument(metavar="OUT", help="The sealed model's folder.")]
+_Sealed = Annotated[str, typer.Argument(metavar="OUT", help="The sealed model's folder.")]
+_Place = Annotated[
+    str, typer.Argument(metavar="OUT", help="The sealed model: a folder, or an s3:// or https:// URL.")
+]
 _Keys = Annotated[Path, typer.Option("--keys", metavar="DIR", help="The folder of model keys.")]
 
 
 @app.command()
-def seal(source: _Source, out: _Sealed, keys: _Keys, as_json: JsonFlag = False) -> None:
+def seal(source: _Source, out_name: _Sealed, keys: _Keys, as_json: JsonFlag = False) -> None:
     """Encrypt a model into the new folder OUT, and store its key."""
     from dataclasses import asdict
 
     from sealgate.sealed import seal_model
     from sealgate.sealed.staging import require_vacant
+    from sealgate.sealed.urls import is_url
     from sealgate_server.broker.keystore import FolderKeyStore
     from sealgate_server.hub import resolve_model
 
+    if is_url(out_name):
+        raise InputError(
+            "OUT must be a folder", next_step="Seal into one, and upload it with the store's tools."
+        )
+    out = Path(out_name)
     if Path(os.path.realpath(keys)).is_relative_to(os.path.realpath(out)):
         raise InputError(
             f"the key folder {keys} is inside {out}, so the key would travel with the sealed model",
@@ -57,19 +67,20 @@ def seal(source: _Source, out: _Sealed, keys: _Keys, as_json: JsonFlag = False) 
 
 
 @app.command()
-def check(out: _Sealed, keys: _Keys, as_json: JsonFlag = False) -> None:
+def check(out: _Place, keys: _Keys, as_json: JsonFlag = False) -> None:
     """Decrypt and hash every file as the server does, and keep nothing."""
     from sealgate.sealed import check_model, checks, read_manifest
     from sealgate_server.broker.keystore import FolderKeyStore
 
-    manifest = read_manifest(out)
+    place = _place(out)
+    manifest = read_manifest(place)
     if not keys.is_dir():
         raise InputError(f"there is no key folder {keys}")
     key = FolderKeyStore(keys).get(manifest.digest)
     if key is None:
         raise checks.WRONG_KEY.error(f"the key of {manifest.digest}", f"no key for it in {keys}")
     with byte_progress("Checking") as progress:
-        check_model(out, manifest, key, progress=progress)
+        check_model(place, manifest, key, progress=progress)
     if as_json:
         print_json({"verdict": "ok", **_as_dict(manifest)})
     else:
@@ -77,11 +88,11 @@ def check(out: _Sealed, keys: _Keys, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def inspect(out: _Sealed, as_json: JsonFlag = False) -> None:
+def inspect(out: _Place, as_json: JsonFlag = False) -> None:
     """Show a sealed model's digest and files. Needs no key, and so proves nothing."""
     from sealgate.sealed import read_manifest
 
-    manifest = read_manifest(out)
+    manifest = read_manifest(_place(out))
     if as_json:
         print_json(_as_dict(manifest))
         return
@@ -103,6 +114,21 @@ def digest(source: _Source, as_json: JsonFlag = False) -> None:
         print_json({"digest": found})
     else:
         print(found)
+
+
+def _place(text: str) -> "Path | Store":
+    from sealgate.sealed.urls import ModelUrl, is_url
+
+    if not is_url(text):
+        return Path(text)
+    try:
+        url = ModelUrl.parse(text)
+    except ValueError as error:
+        raise InputError(f"the sealed model's address {error}") from None
+
+    from sealgate.sealed.remote import RemoteStore
+
+    return RemoteStore(url)
 
 
 def _as_dict(manifest: "Manifest") -> dict[str, object]:

@@ -47,7 +47,7 @@ def prepare(folder: DemoFolder, choices: Choices, progress: Progress) -> list[st
     )
     created = create_deployment(folder.layout.root, plan, progress)
     server = load_toml(ServerConfig, folder.layout.server_config)
-    assert server.simulate is not None
+    assert server.simulate is not None and isinstance(server.model, Path)
     setup.approve_sound_machine(
         server,
         server.simulate,
@@ -73,7 +73,7 @@ def running(
         say("Starting the broker and the server")
         arguments = ["broker", "serve", "--config", str(layout.broker_config)]
         broker = stack.enter_context(child("broker", arguments, folder.output_of("broker")))
-        assert config.broker.certificate is not None
+        assert config.broker is not None and config.broker.certificate is not None
         wait_for_broker(broker, config.broker.url, config.broker.certificate)
         arguments = ["serve", "--config", str(layout.server_config)]
         server = stack.enter_context(child("server", arguments, folder.output_of("server")))

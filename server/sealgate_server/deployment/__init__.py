@@ -2,5 +2,6 @@
 
 from sealgate_server.deployment.creation import Created, Plan, create_deployment
 from sealgate_server.deployment.layout import Layout
+from sealgate_server.deployment.public import create_public_deployment
 
-__all__ = ["Created", "Layout", "Plan", "create_deployment"]
+__all__ = ["Created", "Layout", "Plan", "create_deployment", "create_public_deployment"]

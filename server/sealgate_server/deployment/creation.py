@@ -5,6 +5,8 @@ import pwd
 import re
 import secrets
 import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,7 +39,7 @@ _SIMULATION = "../simulation"
 @dataclass(frozen=True)
 class Plan:
     model: str
-    broker_url: str
+    broker_url: str = ""  # a public model has none
     tee: Tee | None = None  # set to simulate that hardware
     gpus: int = 1
     fault: SimulatedFault | None = None
@@ -63,17 +65,23 @@ def create_deployment(root: Path, plan: Plan, progress: Progress | None = None) 
         checked_broker_url(plan.broker_url)
     except ValueError as error:
         raise InputError(f"the broker's URL is not usable: {error}") from None
+    with staged_layout(root) as layout:
+        return _fill(layout, plan, progress)
+
+
+@contextmanager
+def staged_layout(root: Path) -> Iterator[Layout]:
+    """A hidden folder, which becomes `root` if the block succeeds."""
     require_vacant(root)
     root = root.resolve()
     make_folder(root.parent)
     staged = Layout(root.with_name(f".{root.name}.{secrets.token_hex(4)}.unfinished"))
     staged.root.mkdir()
     try:
-        created = _fill(staged, plan, progress)
+        yield staged
         _move_into_place(staged.root, root)
     finally:
         shutil.rmtree(staged.root, ignore_errors=True)
-    return created
 
 
 def _move_into_place(staged: Path, root: Path) -> None:
@@ -94,20 +102,29 @@ def _fill(layout: Layout, plan: Plan, progress: Progress | None) -> Created:
     token = add_customer(layout.broker / "customers.toml", FIRST_CUSTOMER)
     write_file(layout.server / "customer.token", f"{token}\n".encode(), secret=True)
     write_file(layout.server / "broker.crt", certificate)
-    api_key = add_key(layout.server / "api-keys.toml", FIRST_TENANT)
-    write_file(layout.api_key, f"{api_key}\n".encode(), secret=True)
-
-    text = templates.toml_file(
-        templates.SERVER, _server_settings(plan, layout.broker_key.read_text().strip())
-    )
-    parse_toml(ServerConfig, text.decode(), Path(layout.server_config.name))  # before the long steps
-    write_file(layout.server_config, text)
+    link = {
+        "url": plan.broker_url,
+        "public_key": layout.broker_key.read_text().strip(),
+        "token_file": "customer.token",
+        "certificate": "broker.crt",
+    }
+    api_key = write_server(layout, plan, templates.SERVER, {"model": "model", "broker": link})
 
     keys = FolderKeyStore(layout.broker / "keys")
     source = resolve_model(plan.model)
     return Created(
         seal_model(source, layout.server / "model", key_for=keys.get_or_create, progress=progress), api_key
     )
+
+
+def write_server(layout: Layout, plan: Plan, comment: str, model_settings: Mapping[str, object]) -> str:
+    """The server's config and first API key, which is returned."""
+    api_key = add_key(layout.server / "api-keys.toml", FIRST_TENANT)
+    write_file(layout.api_key, f"{api_key}\n".encode(), secret=True)
+    text = templates.toml_file(comment, _server_settings(plan, model_settings))
+    parse_toml(ServerConfig, text.decode(), Path(layout.server_config.name))  # before the long steps
+    write_file(layout.server_config, text)
+    return api_key
 
 
 def _simulation_table(plan: Plan) -> dict[str, object]:
@@ -151,16 +168,10 @@ def _write_broker(layout: Layout, plan: Plan) -> bytes:
     return tls.certificate_pem
 
 
-def _server_settings(plan: Plan, broker_key: str) -> dict[str, Any]:
+def _server_settings(plan: Plan, model_settings: Mapping[str, object]) -> dict[str, Any]:
     settings: dict[str, Any] = {
-        "model": "model",
         "state_dir": "state",
-        "broker": {
-            "url": plan.broker_url,
-            "public_key": broker_key,
-            "token_file": "customer.token",
-            "certificate": "broker.crt",
-        },
+        **model_settings,
         "gateway": {"api_keys": "api-keys.toml", "port": 8443, "metrics_port": 9464, **plan.gateway},
         "engine": {"served_name": plan.served_name, "device": "cuda", **plan.engine},
     }

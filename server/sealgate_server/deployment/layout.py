@@ -35,5 +35,10 @@ class Layout:
         return self.server / "server.toml"
 
     @property
+    def public_policy(self) -> Path:
+        """Written after the first boot, from its evidence."""
+        return self.server / "policy.toml"
+
+    @property
     def api_key(self) -> Path:
         return self.root / "api-key.txt"

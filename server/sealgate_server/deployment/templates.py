@@ -18,6 +18,10 @@ SERVER = """\
 The server. Copy this folder to the confidential VM: the model in it is encrypted.
 Paths are relative to this file."""
 
+PUBLIC_SERVER = """\
+The server of a public model. Copy this folder to the confidential VM.
+Paths are relative to this file."""
+
 POLICY = """\
 Which machines get which model's key. With no [[allow]] rule, none does.
 `sealgate broker approve` adds rules. The broker reads this file at every decision."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from sealgate.documents.parsing import load_toml
 from sealgate.errors import InputError, SealgateError
 from sealgate_server.config.server import ServerConfig
-from sealgate_server.doctor import broker, hardware, resources, settings, tuning
+from sealgate_server.doctor import broker, hardware, public, resources, settings, tuning
 from sealgate_server.doctor.findings import Finding, Probe, Skipped, Subject, ok, problems
 from sealgate_server.doctor.report import Report
 
@@ -15,6 +15,8 @@ PROBES: dict[str, Probe] = {
     "gpu": hardware.gpus,
     "broker": broker.connection,
     "broker-location": broker.location,
+    "vendors": public.vendors,
+    "policy": public.policy,
     "model": resources.model,
     "memory": resources.memory,
     "engine": resources.engine,

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from sealgate.collect import Hardware, LocalHardware
 from sealgate.errors import Failure, Refusal, SealgateError, refusal
+from sealgate.sealed import Manifest, read_manifest
+from sealgate.sealed.plain import list_plain, unhashed
+from sealgate_server.boot.models import plain_folder, sealed_place
+from sealgate_server.config.hardware import HardwareConfig
+from sealgate_server.config.model import HubModel
 from sealgate_server.config.server import ServerConfig
 from sealgate_server.serve import hardware_for
 
@@ -29,10 +35,23 @@ class Subject:
             raise Skipped("needs a valid config" if self.path else "needs --config")
         return self.config
 
+    @cached_property
+    def files(self) -> Manifest | SealgateError:
+        """Asked for once, as a store that is down takes a while to say so. A plain model is not hashed."""
+        server = self.server
+        try:
+            if isinstance(server.model, HubModel):
+                from sealgate_server.hub import list_model
+
+                return unhashed(list_model(server.model.repo, server.model.commit)[1])
+            return list_plain(plain_folder(server)) if server.public else read_manifest(sealed_place(server))
+        except SealgateError as error:
+            return error
+
     @property
     def hardware(self) -> Hardware:
         if self.path is None:
-            return LocalHardware()
+            return LocalHardware(**dict(HardwareConfig()))
         return hardware_for(self.server)
 
 

@@ -7,21 +7,24 @@ from collections.abc import Iterator
 
 from sealgate.documents.parsing import load_toml
 from sealgate.errors import SealgateError
-from sealgate.sealed import check_memory, read_manifest
+from sealgate.sealed import check_memory
 from sealgate_server.doctor.findings import Finding, Skipped, Subject, ok, problems, warning
 from sealgate_server.engine import preflight
 from sealgate_server.gateway.api_keys import KeyFile
 
 
 def model(subject: Subject) -> Iterator[Finding]:
-    yield ok(f"the manifest is that of {read_manifest(subject.server.model).digest}")
+    if isinstance(manifest := subject.files, SealgateError):
+        raise manifest
+    if subject.server.public is None:
+        yield ok(f"the manifest is that of {manifest.digest}")
+    else:
+        yield ok(f"{subject.server.model} has {len(manifest.files):,} files to load")
 
 
 def memory(subject: Subject) -> Iterator[Finding]:
-    try:
-        manifest = read_manifest(subject.server.model)
-    except SealgateError:
-        raise Skipped("needs the model's manifest") from None
+    if isinstance(manifest := subject.files, SealgateError):
+        raise Skipped("needs the model's manifest")
     check_memory(manifest)
     yield ok(f"there is room to unseal {manifest.total_bytes >> 20:,} MiB")
 

@@ -1,0 +1,172 @@
+"""A sealed model in S3 or behind HTTPS, streamed with retries that resume at the byte reached."""
+
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import obstore
+from obstore.exceptions import BaseError, NotSupportedError
+from obstore.store import HTTPStore, S3Store
+
+from sealgate import __version__
+from sealgate.documents.files import read_text
+from sealgate.errors import InputError
+from sealgate.sealed.remote_errors import http_status, trouble_from
+from sealgate.sealed.stores import KeepGoing, StoredFile
+from sealgate.sealed.urls import ModelUrl
+from sealgate.sealed.workers import default_threads
+
+STALL_SECONDS = 15.0
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)  # between tries that bring no new byte
+
+_MIN_CONNECTIONS = 8  # they wait for the network more than for a core
+_PIECE_BYTES = 256 << 10
+_RANGE_NOT_SATISFIABLE = 416
+
+_Result = TypeVar("_Result")
+
+
+class RemoteStore:
+    """Making one sends nothing."""
+
+    def __init__(
+        self,
+        url: ModelUrl,
+        *,
+        endpoint: str | None = None,
+        region: str | None = None,
+        ca_file: Path | None = None,
+    ) -> None:
+        self._url = url
+        client: dict[str, Any] = {
+            "user_agent": f"sealgate/{__version__}",
+            "read_timeout": timedelta(seconds=STALL_SECONDS),
+            "timeout": timedelta(days=7),  # the default of 30 s is for the whole body
+            "allow_http": url.scheme == "s3",  # the endpoint's scheme decides
+        }
+        if ca_file is not None:
+            client["root_certificate"] = _read_certificates(ca_file)
+        # The library's own retries resume only with an ETag, and cannot be interrupted.
+        options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 0}}
+        self._client: S3Store | HTTPStore
+        try:
+            if url.scheme == "s3":
+                options |= {
+                    name: value for name, value in (("endpoint", endpoint), ("region", region)) if value
+                }
+                self._client = S3Store(url.host, prefix=url.path or None, **options)
+            else:
+                self._client = HTTPStore(f"{url}?{url.query}" if url.query else str(url), **options)
+        except (BaseError, ValueError):
+            raise InputError(
+                f"the settings for {url} are not usable",
+                next_step="Check the URL and the AWS_* variables. A key needs both its id and secret.",
+            ) from None
+
+    def __str__(self) -> str:
+        return str(self._url)
+
+    def threads(self) -> int:
+        return max(default_threads(), _MIN_CONNECTIONS)
+
+    @contextmanager
+    def open(
+        self, name: str, keep_going: KeepGoing, *, first_bytes: int | None = None
+    ) -> Iterator[StoredFile]:
+        download = _Download(self._client, name, f"{self}/{name}", keep_going, first_bytes)
+        try:
+            yield download
+        finally:
+            download.hang_up()
+
+
+def _read_certificates(path: Path) -> str:
+    text = read_text(path)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise InputError(f"{path} is not a PEM certificate") from None
+    return text
+
+
+class _Download:
+    """If the object is replaced between two requests, the pieces fail authentication."""
+
+    def __init__(
+        self, client: S3Store | HTTPStore, name: str, shown: str, keep_going: KeepGoing, end: int | None
+    ) -> None:
+        self._client, self._name, self._shown = client, name, shown
+        self._keep_going, self._end = keep_going, end
+        self._pieces: Iterator[bytes] | None = None
+        self._unread = memoryview(b"")
+        self._size: int | None = None
+        self._received = 0
+        self._repeated = 0  # bytes that come again, from a server that cannot start in the middle
+
+    def hang_up(self) -> None:
+        self._pieces = None
+
+    def size(self) -> int:
+        if self._size is None:
+            self._patiently(self._connect)
+        return self._size or 0
+
+    def fill(self, buffer: memoryview) -> int:
+        filled = 0
+        while filled < len(buffer):
+            self._unread = self._unread or self._patiently(self._next_piece)
+            if not self._unread:
+                break
+            count = min(len(self._unread), len(buffer) - filled)
+            buffer[filled : filled + count] = self._unread[:count]
+            self._unread, filled = self._unread[count:], filled + count
+        return filled
+
+    def _connect(self) -> Iterator[bytes]:
+        result, start = None, self._received
+        if start or self._end:
+            try:
+                wanted: Any = (start, self._end) if self._end else {"offset": start}
+                result = obstore.get(self._client, self._name, options={"range": wanted})
+            except BaseError as error:
+                if not isinstance(error, NotSupportedError) and http_status(error) != _RANGE_NOT_SATISFIABLE:
+                    raise
+        if result is None:
+            result = obstore.get(self._client, self._name)
+        self._size, self._repeated = result.meta["size"], start - result.range[0]
+        # What the library has gathered towards a piece is lost with the connection, so pieces are small.
+        self._pieces = iter(result.stream(min(_PIECE_BYTES, self._end or _PIECE_BYTES)))
+        return self._pieces
+
+    def _next_piece(self) -> memoryview:
+        """Empty at the end."""
+        if self._size is not None and self._received >= min(self._size, self._end or self._size):
+            return memoryview(b"")
+        for piece in self._pieces or self._connect():
+            whole = memoryview(piece)
+            new = whole[self._repeated :]
+            self._repeated -= len(whole) - len(new)
+            if new:
+                self._received += len(new)
+                return new
+            self._keep_going()
+        return memoryview(b"")
+
+    def _patiently(self, step: Callable[[], _Result]) -> _Result:
+        pauses = iter(PAUSES)
+        while True:
+            try:
+                return step()
+            except (BaseError, OSError) as error:
+                trouble = trouble_from(error)
+            # Outside the handler, so that the library's error is no part of ours.
+            self.hang_up()
+            if not trouble.may_pass or (pause := next(pauses, None)) is None:
+                raise trouble.check.error(self._shown, trouble.observed)
+            self._keep_going()
+            time.sleep(pause)
+            self._keep_going()
