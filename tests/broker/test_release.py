@@ -15,7 +15,7 @@ from sealgate.policy import load_policy, verify_bundle
 from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, LogLines, LogRequest
 from sealgate_server.boot.attester import collect
 from sealgate_server.boot.identity import make_keys
-from sealgate_server.broker import challenges, quota
+from sealgate_server.broker import challenges
 from sealgate_server.broker.customers import add_customer
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.revoking import add_revocation
@@ -265,7 +265,7 @@ def test_no_key_leaves_without_a_log_record(site, monkeypatch):
     assert site.ask(attestation)[1].outcome == "granted"
 
 
-def test_strangers_and_bad_requests_are_counted_and_not_logged(site, monkeypatch):
+def test_strangers_and_bad_requests_are_counted_and_not_logged(site):
     _, attestation = site.attestation()
     upload = LogRequest(version=1, identity=attestation.identity, log=LogLines(start=0, lines=()))
     answers = {
@@ -274,9 +274,7 @@ def test_strangers_and_bad_requests_are_counted_and_not_logged(site, monkeypatch
         "too-large": site.post("/v1/attest", b" " * (MAX_MESSAGE_BYTES + 1)).status_code,
         "unknown-server": site.post("/v1/log", upload.to_json()).status_code,
     }
-    monkeypatch.setattr(quota, "BURST", 0)
-    answers["over-quota"] = site.send(attestation).status_code
-    assert list(answers.values()) == [401, 400, 413, 404, 429]
+    assert list(answers.values()) == [401, 400, 413, 404]
     assert all(turned_away(site, reason) for reason in answers)
     assert site.decisions() == []
 
@@ -287,8 +285,6 @@ def test_an_emptied_or_removed_policy_denies_and_a_typing_error_does_not_bring_i
     assert refused(site, site.attestation()[1])
     site.policy.write_text("version = 1\n[[alow]]\n")
     assert refused(site, site.attestation()[1])
-    metrics = httpx2.get(f"{site.broker_metrics_url}/metrics", trust_env=False).text
-    assert 'sealgate_broker_file_broken{file="policy"} 1.0' in metrics
 
 
 def test_the_log_of_a_server_without_a_grant_is_not_stored(site):

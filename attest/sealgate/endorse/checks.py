@@ -38,6 +38,12 @@ KDS_BAD_ANSWER = Check(
     "AMD's key distribution service (KDS) gave no usable answer",
     "Check `kds_url`. HTTP 404 means that it does not know this chip.",
 )
+KDS_OVER_QUOTA = Check(
+    "kds.over-quota",
+    Kind.COULD_NOT_CHECK,
+    "This customer has sent too many reports that no AMD chip signed, so AMD is not asked about new chips",
+    "Stop whatever sends them with this customer's token. The next chip is looked up within minutes.",
+)
 KDS_NO_CERTIFICATE = Check(
     "kds.no-certificate",
     Kind.COULD_NOT_CHECK,

@@ -25,6 +25,7 @@ from sealgate.evidence.types import (
     Endorsements,
     Evidence,
     GpuArch,
+    GpuEvidence,
     OcspAnswers,
     Rims,
 )
@@ -47,7 +48,12 @@ class Endorser:
 
         `gpu_nonce` is the one that the caller expects, so that NRAS refuses reports made for any other.
         """
-        endorsements, gpus = self.for_cpu(evidence.cpu), evidence.gpu
+        return self.with_gpus(self.for_cpu(evidence.cpu), evidence.gpu, gpu_nonce)
+
+    def with_gpus(
+        self, endorsements: Endorsements, gpus: GpuEvidence | None, gpu_nonce: bytes
+    ) -> Endorsements:
+        """Adds to what `for_cpu` gave."""
         if not (gpus and gpus.arch and gpus.devices):
             return endorsements
         if self._closed_network:
@@ -58,14 +64,15 @@ class Endorser:
             verdicts["nras_switches"] = self._nras.attest_switches(gpus.switches, gpu_nonce)
         return endorsements.model_copy(update=verdicts)
 
-    def for_cpu(self, cpu: CpuEvidence) -> Endorsements:
+    def for_cpu(self, cpu: CpuEvidence, *, customer: str = "") -> Endorsements:
+        """A `customer` is held to account for requests to AMD that its evidence wastes."""
         if cpu.tee == "tdx":
             quote = tdx.parse_quote(cpu.report)
             return Endorsements(tdx=self._pcs.collateral(quote.fmspc, quote.pck_ca))
         report, from_host = snp.parse_report(cpu.report), None
         with suppress(NotGenuine):  # a damaged table is as good as none
             from_host = snp.parse_certificate_table(cpu.certificate_table or b"").get(report.signer)
-        return Endorsements(snp=self._kds.certificates(report, from_host))
+        return Endorsements(snp=self._kds.certificates(report, from_host, customer))
 
     def for_local_verification(
         self, arch: GpuArch | None, gpus: Sequence[DeviceEvidence], switches: Sequence[DeviceEvidence]

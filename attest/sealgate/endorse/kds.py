@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 
 from sealgate.endorse import checks
+from sealgate.endorse.allowance import Allowance
 from sealgate.endorse.cache import Cache
 from sealgate.endorse.config import VendorConfig
 from sealgate.endorse.crl import read_chain, read_crl
@@ -22,6 +23,7 @@ from sealgate.evidence.types import SnpCertificates
 
 _MAX_ANSWER_BYTES = 64 << 10
 _DAY = 86400
+_WASTED_BURST, _WASTED_EVERY_SECONDS = 10, 300
 _PRODUCTS: tuple[SnpProduct, ...] = get_args(SnpProduct)
 _PRODUCTS_OF_VERSION_2: tuple[SnpProduct, ...] = ("Milan", "Genoa")
 
@@ -57,18 +59,20 @@ class KdsClient:
         self._vceks = cache.shelf("snp-vcek", _read_vcek, refresh_after=30 * _DAY, limit=4096)
         self._chains = cache.shelf("snp-chain", read_chain, refresh_after=_DAY, limit=16)
         self._crls = cache.shelf("snp-crl", read_crl, refresh_after=3600, limit=16)
+        # All customers share AMD's rate limit, and a made-up report costs one request of it.
+        self._wasted = Allowance(burst=_WASTED_BURST, per_second=1 / _WASTED_EVERY_SECONDS)
 
     def close(self) -> None:
         self._service.close()
 
-    def certificates(self, report: SnpReport, from_host: bytes | None) -> SnpCertificates:
+    def certificates(self, report: SnpReport, from_host: bytes | None, customer: str = "") -> SnpCertificates:
         """The host may supply the leaf, but never the chain or the list that could revoke it."""
         if from_host and (product := _product_if_it_fits(from_host, report)):
             offered = self._with_authorities(report, from_host, product)
             # Where KDS has no other to offer, the verifier says best what is wrong with this one.
             if not _kds_can_certify(report) or _is_sound(offered, report):
                 return offered
-        return self._with_authorities(report, *self._vcek(report))
+        return self._with_authorities(report, *self._vcek(report, customer))
 
     def _with_authorities(self, report: SnpReport, leaf: bytes, product: SnpProduct) -> SnpCertificates:
         name, folder = f"{product}-{report.signer}", f"/{report.signer}/v1/{product}"
@@ -86,7 +90,7 @@ class KdsClient:
             read(answer.body)
         return answer.body
 
-    def _vcek(self, report: SnpReport) -> tuple[bytes, SnpProduct]:
+    def _vcek(self, report: SnpReport, customer: str) -> tuple[bytes, SnpProduct]:
         if not _kds_can_certify(report):
             cause = "a report signed by a VLEK" if report.signer == "vlek" else "a masked chip id"
             raise checks.KDS_NO_CERTIFICATE.error(
@@ -95,11 +99,15 @@ class KdsClient:
         # KDS certifies any levels that it is asked for, so made-up reports could fill the shelf.
         return self._vceks.get(
             f"{report.product or 'v2'}-{report.reported_tcb.hex()}-{report.chip_id.hex()}",
-            lambda: self._fetch_vcek(report),
+            lambda: self._fetch_vcek(report, customer),
             earned=lambda vcek: _has_signed(vcek[0], report),
         )
 
-    def _fetch_vcek(self, report: SnpReport) -> bytes:
+    def _fetch_vcek(self, report: SnpReport, customer: str) -> bytes:
+        if customer and not self._wasted.has_left(customer):
+            raise checks.KDS_OVER_QUOTA.error(
+                f"at most {_WASTED_BURST} such reports, then one in {_WASTED_EVERY_SECONDS} s", "more"
+            )
         for product in (report.product,) if report.product else _PRODUCTS_OF_VERSION_2:
             hardware_id = report.chip_id[:8] if product == "Turin" else report.chip_id
             levels = tcb_levels(report.reported_tcb, product)
@@ -107,6 +115,8 @@ class KdsClient:
             answer = self._service.ask(f"/vcek/v1/{product}/{hardware_id.hex()}?{query}")
             if answer.status not in (400, 404):
                 break
+        if answer.status != 200 or not _has_signed(answer.body, report):
+            self._wasted.spend(customer)
         with self._service.reading(answer, "a VCEK"):
             _read_vcek(answer.body)
         return answer.body

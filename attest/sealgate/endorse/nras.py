@@ -2,6 +2,8 @@
 
 import base64
 import json
+import math
+import threading
 import time
 from datetime import UTC, datetime
 from typing import Any
@@ -14,7 +16,7 @@ from sealgate.endorse.config import VendorConfig
 from sealgate.endorse.recent import Recent
 from sealgate.endorse.service import Service
 from sealgate.endorse.service_key import authorization
-from sealgate.errors import Refusal
+from sealgate.errors import Failure, Refusal, refusal
 from sealgate.evidence.spdm import parse_signed_report
 from sealgate.evidence.types import DeviceEvidence, GpuArch, NrasAnswer
 
@@ -42,6 +44,8 @@ class NrasClient:
             max_bytes=_MAX_ANSWER_BYTES,
         )
         self._keys: Recent[_Jwk] = Recent(max_age=3600, max_entries=64)
+        self._turn_to_fetch = threading.Lock()
+        self._failed_fetch: tuple[float, tuple[Failure, ...]] = -math.inf, ()  # when it ended, and how
 
     def close(self) -> None:
         self._service.close()
@@ -88,15 +92,32 @@ class NrasClient:
 
     def _signing_keys(self, key_ids: set[str]) -> list[_Jwk]:
         """A key that NRAS does not publish is left out, and the verifier then refuses its tokens."""
-        keys = {key_id: key for key_id in key_ids if (key := self._keys.get(key_id))}
+        keys, asked_at = self._known(key_ids), time.monotonic()
         if keys.keys() != key_ids:
+            # Those who waited for a fetch share its keys, or its failure.
+            with self._turn_to_fetch:
+                keys = self._known(key_ids)
+                if keys.keys() != key_ids:
+                    failed_at, failures = self._failed_fetch
+                    if failed_at > asked_at:
+                        raise refusal(failures)
+                    keys |= self._fetch_keys(key_ids)
+        return [keys[key_id] for key_id in sorted(keys)]
+
+    def _known(self, key_ids: set[str]) -> dict[str, _Jwk]:
+        return {key_id: key for key_id in key_ids if (key := self._keys.get(key_id))}
+
+    def _fetch_keys(self, key_ids: set[str]) -> dict[str, _Jwk]:
+        try:
             answer = self._service.ask("/.well-known/jwks.json")
             with self._service.reading(answer, "a key set"):
-                for key in json.loads(answer.body)["keys"]:
-                    if key["kid"] in key_ids:
-                        keys[key["kid"]] = key
-                        self._keys.put(key["kid"], key, _valid_until(key))
-        return [keys[key_id] for key_id in sorted(keys)]
+                keys = {key["kid"]: key for key in json.loads(answer.body)["keys"] if key["kid"] in key_ids}
+                for key_id, key in keys.items():
+                    self._keys.put(key_id, key, _valid_until(key))
+        except Refusal as error:
+            self._failed_fetch = time.monotonic(), error.failures
+            raise
+        return keys
 
 
 def _has_versioned_opaque_data(device: DeviceEvidence) -> bool:

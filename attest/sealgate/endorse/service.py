@@ -111,12 +111,13 @@ class Service:
         json: object = None,
         content: bytes | None = None,
         headers: Mapping[str, str] | None = None,
+        seconds: float | None = None,
     ) -> Answer:
         """GET, or POST of `json` or `content`. Outages are tried again; any other status is returned."""
         url = self._base_url + path
         if self._config.endorsements_dir:
             raise checks.OFFLINE.error("only what can be carried in", f"a need to ask {url}")
-        deadline = time.monotonic() + DEADLINE_SECONDS
+        deadline = time.monotonic() + (seconds or DEADLINE_SECONDS)
         attempt = partial(self._ask_once, url, json, content, headers, deadline)
         problem = "an earlier answer"
         for pause in (0.0, *_PAUSES):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from sealgate.documents.model import Base64, Document
 from sealgate.evidence.types import Endorsements
@@ -18,36 +18,44 @@ MAX_UPLOAD_BYTES = 256 << 10
 TOKEN_PATTERN = r"sgc_[A-Za-z0-9_-]{43}"
 
 
-class Challenge(Document):
+class _Message(Document):
+    """Servers and replicas are upgraded one by one, so each side ignores fields that it does not know."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Challenge(_Message):
     version: Literal[1]
     challenge: Annotated[Base64, Field(max_length=256)]
 
 
-class LogLines(Document):
+class LogLines(_Message):
     start: Annotated[int, Field(ge=0)]
     lines: Annotated[tuple[str, ...], Field(max_length=10_000, fail_fast=True)]
 
 
-class AttestRequest(Document):
+class AttestRequest(_Message):
     version: Literal[1]
     attestation: Attestation
     log: LogLines
+    last_grant: SignedAnswer | None = None  # introduces the server to a replica that has not met it
 
 
-class AttestReply(Document):
+class AttestReply(_Message):
     version: Literal[1]
     answer: SignedAnswer
     wrapped_key: Base64 | None = None
     endorsements: Endorsements | None = None
 
 
-class LogRequest(Document):
+class LogRequest(_Message):
     version: Literal[1]
     identity: IdentityText
     log: LogLines
+    last_grant: SignedAnswer | None = None
 
 
-class LogReply(Document):
+class LogReply(_Message):
     version: Literal[1]
     witnessed: Annotated[int, Field(ge=0)]
     signature: Base64

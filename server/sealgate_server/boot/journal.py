@@ -25,7 +25,7 @@ from sealgate.protocol.records import (
     StageEntered,
     server_origin,
 )
-from sealgate_server.boot import checks
+from sealgate_server.boot.hand_over import HandOver
 from sealgate_server.boot.identity import BootKeys
 from sealgate_server.process import error_fields
 from sealgate_server.status import Stage, Status, lease_clock
@@ -41,7 +41,7 @@ class Journal:
     ) -> None:
         self._status, self._tenant_secret, self._began = status, tenant_secret, began
         self._stage_began = self._counted_since = 0.0
-        self.witnessed = 0
+        self._most_witnessed = self._last_witnessed = 0
         digest = keys.identity_digest
         self._writer = LogWriter(log_dir / digest.hex(), server_origin(digest), keys.signer)
         first = self._stamped(Booted, version=LOG_VERSION, identity=keys.identity, simulated=status.simulated)
@@ -121,8 +121,20 @@ class Journal:
         """Including the records that are still on their way to the disk."""
         return await asyncio.wrap_future(self._thread.submit(lambda: self._writer.size))
 
+    @property
+    def witnessed(self) -> int:
+        """The most records that any replica has signed for. Set it to each count that one signs."""
+        return self._most_witnessed
+
+    @witnessed.setter
+    def witnessed(self, count: int) -> None:
+        self._most_witnessed, self._last_witnessed = max(self._most_witnessed, count), count
+
     async def unwitnessed(self) -> LogLines:
-        start = min(self.witnessed, self._writer.size)
+        return await self._lines_from(self.witnessed)
+
+    async def _lines_from(self, start: int) -> LogLines:
+        start = min(start, self._writer.size)
         reading = self._thread.submit(self._writer.lines_from, start, MAX_UPLOAD_BYTES)
         try:
             return LogLines(start=start, lines=tuple(await asyncio.wrap_future(reading)))
@@ -130,10 +142,15 @@ class Journal:
             return LogLines(start=start, lines=())
 
     async def hand_over(self, size: int, send: Callable[[LogLines], Awaitable[int]]) -> None:
-        """Returns once the broker holds the first `size` records."""
-        sent_from = set()
-        while self.witnessed < size:
-            if self.witnessed in sent_from:
-                raise checks.UNWITNESSED.error(f"{size} records at the broker", self.witnessed)
-            sent_from.add(self.witnessed)
-            self.witnessed = await send(await self.unwitnessed())
+        """Returns once a replica of the broker holds the first `size` records."""
+
+        async def upload(lines: LogLines) -> int:
+            self.witnessed = count = await send(lines)
+            return count
+
+        stopping = self._status.stage is Stage.STOPPING  # with no time to catch a new replica up
+        last_heard = self.witnessed if stopping else self._last_witnessed
+        hand_over = HandOver(size, self._lines_from, upload, last_heard=last_heard)
+        await hand_over.to_any_replica()
+        if not stopping:
+            await hand_over.to_those_behind()

@@ -1,30 +1,29 @@
 """Refused, genuine servers that the owner could approve, found in the broker's log."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from sealgate.audit import broker_logs, decisions_in
 from sealgate.documents.parsing import describe
-from sealgate.errors import Failure, InputError, Kind, NotAllowed, Refusal, raise_if_any
+from sealgate.errors import Failure, InputError, Kind, NotAllowed, Refusal, raise_if_any, refusal
 from sealgate.evidence.claims import Claims
 from sealgate.log.blobs import BlobStore
-from sealgate.log.notes import VerifierKey
-from sealgate.policy import Asker, Policy, Rule, decide, verify_bundle
-from sealgate.policy.checks import BROKER_KEY
+from sealgate.log.notes import Signer
+from sealgate.policy import Policy, Rule, verify_bundle
+from sealgate.policy.checks import BROKER_KEY, NO_RULE
 from sealgate.policy.decision import mismatches, nearest_rule
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import propose_rule
-from sealgate.policy.revocations import Revocations
 from sealgate.protocol.archive import stored_bundle
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.identity import parse_identity
-from sealgate.protocol.records import Decision
+from sealgate_server.broker.challenges import SKEW_SECONDS, Challenges
+from sealgate_server.broker.refusals import latest_refusals
 from sealgate_server.config.broker import BrokerConfig
 
 MAX_AGE_SECONDS = 24 * 3600
+_SLOWEST_SECONDS = 900  # from a challenge to its decision
 
 
 @dataclass(frozen=True)
@@ -79,38 +78,28 @@ def _covers_kernel(rule: Rule | None) -> bool:
     return bool(rule and rule.snp and rule.snp.measurement_covers_kernel)
 
 
-def _latest_verdicts(config: BrokerConfig, key: VerifierKey) -> Iterator[tuple[str, Decision, BlobStore]]:
-    """Each recent server's last decision, leaving out outages, which say nothing about the server."""
-    latest: dict[tuple[str, bytes], tuple[Decision, BlobStore]] = {}
-    for log in broker_logs(config.log_dir):
-        for decision in decisions_in(log, key):
-            outage = bool(decision.failures) and decision.failures[0].kind is Kind.COULD_NOT_CHECK
-            server = (log.customer, decision.identity_digest)
-            newest = latest[server][0].time if server in latest else time.time() - MAX_AGE_SECONDS
-            if not outage and decision.time >= newest:
-                latest[server] = decision, BlobStore(log.folder)
-    for (customer, _), (decision, blobs) in sorted(latest.items(), key=lambda item: -item[1][0].time):
-        yield customer, decision, blobs
-
-
-def waiting_servers(config: BrokerConfig, policy: Policy, key: VerifierKey) -> list[WaitingServer]:
+def waiting_servers(config: BrokerConfig, policy: Policy, signer: Signer) -> list[WaitingServer]:
     """Newest first. The evidence is verified again, as of when it came."""
-    waiting = []
-    for customer, decision, blobs in _latest_verdicts(config, key):
-        if decision.outcome != "refused" or decision.failures[0].kind is not Kind.NOT_ALLOWED:
-            continue
-        bundle = stored_bundle(decision, blobs)
+    waiting, challenges, since = [], Challenges(signer), int(time.time()) - MAX_AGE_SECONDS
+    for log, decision in latest_refusals(config.log_dir, since):
+        customer, at = log.customer, decision.time
+        bundle = stored_bundle(decision, BlobStore(log.folder))
         try:
-            claims = verify_bundle(bundle, policy.roots, at=decision.time)
+            # The log's signatures are not checked. The evidence binds this proof of customer and time.
+            if not -SKEW_SECONDS <= at - challenges.issued_at(bundle.challenge, customer) <= _SLOWEST_SECONDS:
+                continue
+            claims = verify_bundle(bundle, policy.roots, at=at)
         except Refusal:
             continue
-        try:
-            decide(bundle, policy, at=decision.time, asker=Asker(customer, key, Revocations(version=1)))
-        except NotAllowed as error:
-            identity = parse_identity(bundle.identity)
-            nearest = nearest_rule(policy, identity, claims, customer=customer, at=decision.time)
-            rule = nearest[0] if nearest else None
+        identity = parse_identity(bundle.identity)
+        no_rule = NO_RULE.failure(f"a rule for {customer} with {identity.model}", "none")
+        rule, differences = nearest_rule(policy, identity, claims, customer=customer, at=at) or (
+            None,
+            [no_rule],
+        )
+        if identity.broker_key != str(signer.verifier):
+            differences = [BROKER_KEY.failure(signer.verifier, identity.broker_key)]
+        # Else a rule was added since, and it passes or no further one would help.
+        if differences and (error := refusal(differences)).kind is Kind.NOT_ALLOWED:
             waiting.append(WaitingServer(customer, bundle, claims, error.failures, rule))
-        except Refusal:  # a rule was added since, and no further one would help
-            continue
     return waiting

@@ -9,7 +9,7 @@ from sealgate_server.broker import checks
 
 # A TDX quote may take 30 s, and eight GPUs answer one after another.
 LIFETIME_SECONDS = 300
-_SKEW_SECONDS = 30
+SKEW_SECONDS = 30
 _TIME_BYTES, _RANDOM_BYTES = 8, 16
 
 
@@ -23,10 +23,14 @@ class Challenges:
     def issue(self, customer: str, now: int) -> bytes:
         return self._tagged(now.to_bytes(_TIME_BYTES, "big") + secrets.token_bytes(_RANDOM_BYTES), customer)
 
-    def check(self, challenge: bytes, customer: str, now: int) -> None:
+    def issued_at(self, challenge: bytes, customer: str) -> int:
+        """Raises unless a replica issued it to this customer."""
         body = challenge[: _TIME_BYTES + _RANDOM_BYTES]
         if not hmac.compare_digest(challenge, self._tagged(body, customer)):
             raise checks.CHALLENGE.error("a challenge from this broker", "another")
-        age = now - int.from_bytes(body[:_TIME_BYTES], "big")
-        if not -_SKEW_SECONDS <= age <= LIFETIME_SECONDS:
+        return int.from_bytes(body[:_TIME_BYTES], "big")
+
+    def check(self, challenge: bytes, customer: str, now: int) -> None:
+        age = now - self.issued_at(challenge, customer)
+        if not -SKEW_SECONDS <= age <= LIFETIME_SECONDS:
             raise checks.CHALLENGE.error(f"an age of at most {LIFETIME_SECONDS} s", f"{age} s")

@@ -12,7 +12,15 @@ NO_KEY = Check(
     "broker.no-key",
     Kind.COULD_NOT_CHECK,
     "The broker has no usable key for this model",
-    "Seal the model with `--keys` set to the broker's key folder. The broker's output has the details.",
+    "Seal the model with `--keys` set to the broker's key folder, or run `sealgate broker import-key`. "
+    "The broker's output has the details.",
+)
+KEY_STORE = Check(
+    "broker.key-store",
+    Kind.COULD_NOT_CHECK,
+    "The broker cannot read its keys from Vault",
+    "Check that Vault is up and unsealed, and the broker's `[vault]` table and token. "
+    "The broker's output has the details.",
 )
 REVOCATIONS = Check(
     "broker.revocations",

@@ -1,17 +1,23 @@
-"""The broker's logs: one for each customer, with its servers' logs beside it."""
+"""One replica's logs: one for each customer, with its servers' logs beside it."""
 
 import logging
+import os
+import shutil
+import tempfile
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
+from sealgate.documents.files import make_folder
 from sealgate.errors import Refusal
 from sealgate.log.blobs import BlobStore
-from sealgate.log.notes import Signer, VerifierKey
+from sealgate.log.lines import RECORDS_FILE, Line
+from sealgate.log.notes import Checkpoint, Signer, VerifierKey
 from sealgate.log.writer import LogCopy, LogWriter
 from sealgate.protocol import binding
+from sealgate.protocol.answer import SignedAnswer
 from sealgate.protocol.identity import parse_identity
 from sealgate.protocol.messages import LogLines
 from sealgate.protocol.records import (
@@ -24,7 +30,10 @@ from sealgate.protocol.records import (
 )
 from sealgate_server.process import error_fields
 
-_MAX_OPEN_COPIES = 256
+_BLOCK_BYTES = 4096
+_NEW_COPY_BYTES = 4 * _BLOCK_BYTES  # its folder and small files
+_LINE_FRAME_BYTES = 128  # around a record: its index and signature
+_TRIAL_BYTES = 64 << 10  # about what a decision needs
 _log = logging.getLogger("sealgate.broker")
 
 
@@ -34,62 +43,128 @@ class Witnessed:
     checkpoint: str | None = None
 
 
+class _MeasuredBlobs(BlobStore):
+    added_bytes = 0
+
+    def put(self, data: bytes) -> str:
+        path = self._path(sha256(data).hexdigest())
+        is_new = not path.exists()
+        digest = super().put(data)
+        if is_new:
+            self.added_bytes += -(-path.stat().st_size // _BLOCK_BYTES) * _BLOCK_BYTES
+        return digest
+
+
 class Ledger:
-    def __init__(self, log_dir: Path, replica: str, signer: Signer) -> None:
-        self._folder, self._replica, self._signer = log_dir / replica, replica, signer
+    """`grew` is told each customer's new bytes on disk."""
+
+    def __init__(self, log_dir: Path, replica: str, signer: Signer, grew: Callable[[str, int], None]) -> None:
+        self._folder, self._replica, self._signer, self._grew = log_dir / replica, replica, signer, grew
+        self._key = signer.verifier
         self._logs: dict[str, LogWriter] = {}
         self._logs_lock = threading.Lock()
-        self._copies: OrderedDict[Path, LogCopy] = OrderedDict()
-        self._copies_lock = threading.Lock()
+        self._copy_locks = [threading.Lock() for _ in range(256)]  # by the first byte of a server's id
+        self.forked = False
+        make_folder(self._folder)
 
     def close(self) -> None:
-        for log in (*self._logs.values(), *self._copies.values()):
+        for log in self._logs.values():
             log.close()
+
+    def probe(self) -> None:
+        """Raises OSError if a decision could not be written now."""
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            file.write(os.urandom(_TRIAL_BYTES))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder).free
 
     def open(self, customer: str, now: int) -> LogWriter:
         with self._logs_lock:
             if customer not in self._logs:
-                origin = broker_origin(self._signer.verifier, self._replica, customer)
-                self._logs[customer] = LogWriter(self._folder / customer, origin, self._signer)
+                self._logs[customer] = LogWriter(
+                    self._folder / customer, self._origin(customer), self._signer
+                )
             log = self._logs[customer]
             if log.size == 0:
                 first = BrokerOpened(
                     time=now,
                     version=LOG_VERSION,
-                    key=str(self._signer.verifier),
+                    key=str(self._key),
                     replica=self._replica,
                     customer=customer,
                 )
                 log.append(first.log_fields())
             return log
 
+    def _origin(self, customer: str) -> str:
+        return broker_origin(self._key, self._replica, customer)
+
     def store(self, customer: str, parts: Mapping[str, bytes]) -> dict[str, str]:
-        blobs = BlobStore(self._folder / customer)
-        return {name: blobs.put(data) for name, data in parts.items()}
+        blobs = _MeasuredBlobs(self._folder / customer)
+        try:
+            return {name: blobs.put(data) for name, data in parts.items()}
+        finally:
+            self._grew(customer, blobs.added_bytes)
 
     def record(self, customer: str, decision: Decision) -> str:
         """Returns the checkpoint once the decision is on disk."""
-        return self.open(customer, decision.time).append(decision.log_fields())
+        checkpoint = self.open(customer, decision.time).append(decision.log_fields())
+        self._grew(customer, len(decision.to_json()) + _LINE_FRAME_BYTES)
+        return checkpoint
 
     def witness(self, customer: str, identity: str, upload: LogLines) -> Witnessed:
         """Keep the lines that the server's key signed. Others are reported and dropped."""
         digest = binding.identity_digest(identity)
-        folder = self._folder / customer / SERVER_COPIES_FOLDER / digest.hex()
-        with self._copies_lock:
-            if folder not in self._copies:
-                key = VerifierKey.parse(parse_identity(identity).keys.signing)
-                self._copies[folder] = LogCopy(folder, server_origin(digest), key)
-                if len(self._copies) > _MAX_OPEN_COPIES:
-                    self._copies.popitem(last=False)[1].close()
-            self._copies.move_to_end(folder)
-            copy = self._copies[folder]
-            try:
-                copy.add(upload.start, upload.lines)
-            except Refusal as error:
-                _log.warning("server log not taken", extra={"fields": error_fields(error)})
-            return Witnessed(copy.size, copy.checkpoint)
+        folder, key = (
+            self._copy_folder(customer, digest),
+            VerifierKey.parse(parse_identity(identity).keys.signing),
+        )
+        with self._copy_locks[digest[0]]:
+            overhead = 0 if folder.is_dir() else _NEW_COPY_BYTES
+            with LogCopy(folder, server_origin(digest), key) as copy:
+                before = (folder / RECORDS_FILE).stat().st_size
+                try:
+                    copy.add(upload.start, upload.lines)
+                except Refusal as error:
+                    _log.warning("server log not taken", extra={"fields": error_fields(error)})
+                self._grew(customer, overhead + max(0, (folder / RECORDS_FILE).stat().st_size - before))
+                return Witnessed(copy.size, copy.checkpoint)
 
-    def knows(self, customer: str, identity: str) -> bool:
-        """Whether this server has had a grant here. Nothing vouches for the log of any other."""
+    def _copy_folder(self, customer: str, digest: bytes) -> Path:
+        return self._folder / customer / SERVER_COPIES_FOLDER / digest.hex()
+
+    def knows(self, customer: str, identity: str, last_grant: SignedAnswer | None, now: int) -> bool:
+        """Whether any replica has given this server a grant. Nothing vouches for the log of any other."""
         digest = binding.identity_digest(identity)
-        return (self._folder / customer / SERVER_COPIES_FOLDER / digest.hex()).is_dir()
+        if last_grant is not None and self._vouches(last_grant, customer, digest, now):
+            return True
+        return self._copy_folder(customer, digest).is_dir()
+
+    def _vouches(self, grant: SignedAnswer, customer: str, digest: bytes, now: int) -> bool:
+        try:
+            answer = grant.open(self._key, identity=digest, session=None)
+            note = answer.checkpoint or ""
+            checkpoint = Checkpoint.open(note, self._key)
+        except Refusal:
+            return False
+        if checkpoint.origin == self._origin(customer):
+            self._compare(self.open(customer, now), checkpoint, note)
+        return answer.outcome == "granted" and checkpoint.origin.endswith(f"/{customer}")
+
+    def _compare(self, log: LogWriter, checkpoint: Checkpoint, note: str) -> None:
+        """A checkpoint under our name must be one that we signed. Its last line holds its signature."""
+        for text in log.lines_from(checkpoint.size - 1, 0):
+            if self._key.note(checkpoint.text, Line.parse(text.encode(), log.origin).signature) == note:
+                return
+        if not self.forked:
+            fields = {
+                "error": f"a server holds a checkpoint of {log.origin} at {checkpoint.size} records "
+                f"that is not in {log.folder}",
+                "next_step": "Another process has this replica's name, or this folder was lost or restored. "
+                "Keep all copies of it for the auditor, and restart this replica under a new name.",
+            }
+            _log.error("log forked", extra={"fields": fields})
+        self.forked = True

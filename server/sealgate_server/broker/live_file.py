@@ -2,6 +2,8 @@
 
 import logging
 import os
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -14,6 +16,7 @@ from sealgate.errors import InputError
 from sealgate_server.process import error_fields
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_SETTLED_SECONDS = 3  # a file that is younger could change again within one tick of its time stamps
 _NO_ENTRIES = "version = 1\n"
 _log = logging.getLogger("sealgate.broker")
 
@@ -29,38 +32,61 @@ class LiveFile(Generic[_Model]):
         self._model, self._path = model, path
         text = read_text(path)
         self._last_good = Version(text, parse_toml(model, text, path))
-        self._problem: str | None = None
+        self._problem: InputError | None = None
+        self._read_as: tuple[int, ...] | None = None  # the stamp of the file that was last parsed
+        self._text: str | None = text  # None if it could not be read
+        self._lock = threading.Lock()
 
     def is_broken(self) -> bool:
+        self.last_good()
         return self._problem is not None
 
     def current(self) -> Version[_Model]:
         """What the file says now, or InputError."""
-        version = self._last_good
-        try:
-            text = read_text(self._path)
-            if text != version.text:
-                version = self._last_good = Version(text, parse_toml(self._model, text, self._path))
-                _log.info("file reloaded", extra={"fields": {"file": self._path}})
-        except InputError as error:
-            if self._problem != str(error):
-                _log.error("file not loaded", extra={"fields": error_fields(error)})
-            self._problem = str(error)
-            raise
-        self._problem = None
-        return version
+        with self._lock:
+            self._reload()
+            if self._problem is not None:
+                raise InputError(str(self._problem), next_step=self._problem.next_step)
+            return self._last_good
 
     def last_good(self) -> Version[_Model]:
         """A typing error changes nothing, but a file that is emptied or removed allows nothing."""
-        try:
-            return self.current()
-        except InputError:
-            if self._is_emptied():
-                self._last_good = Version(_NO_ENTRIES, parse_toml(self._model, _NO_ENTRIES, self._path))
+        with self._lock:
+            self._reload()
             return self._last_good
 
-    def _is_emptied(self) -> bool:
+    def _stamp(self) -> tuple[int, ...] | None:
+        """Of the file that the links lead to. None if it could hide a change."""
         try:
-            return all(line.strip()[:1] in ("", "#") for line in read_text(self._path).splitlines())
-        except InputError:
+            status = self._path.stat()
+        except OSError:
+            return None
+        if time.time() - status.st_ctime < _SETTLED_SECONDS:
+            return None
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _reload(self) -> None:
+        stamp = self._stamp()
+        if stamp is not None and stamp == self._read_as:
+            return
+        before, self._read_as, self._text = self._text, None, None
+        try:
+            self._text = text = read_text(self._path)
+            self._read_as = stamp
+            if text != before:
+                self._last_good, self._problem = (
+                    Version(text, parse_toml(self._model, text, self._path)),
+                    None,
+                )
+                _log.info("file reloaded", extra={"fields": {"file": self._path}})
+        except InputError as error:
+            if str(self._problem) != str(error):
+                _log.error("file not loaded", extra={"fields": error_fields(error)})
+            self._problem = error
+            if self._is_emptied():
+                self._last_good = Version(_NO_ENTRIES, parse_toml(self._model, _NO_ENTRIES, self._path))
+
+    def _is_emptied(self) -> bool:
+        if self._text is None:
             return not os.path.exists(self._path)  # noqa: PTH110 (Path's own raises on a closed folder)
+        return all(line.strip()[:1] in ("", "#") for line in self._text.splitlines())

@@ -1,11 +1,11 @@
 """The broker's Prometheus metrics."""
 
-from typing import Any
+from functools import partial
 
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, Gauge, generate_latest
 
-from sealgate_server.broker.live_file import LiveFile
+from sealgate_server.broker.health import PROBLEMS, Health
 
 
 class BrokerMetrics:
@@ -23,16 +23,29 @@ class BrokerMetrics:
             ["reason"],
             registry=self.registry,
         )
-
-    def watch(self, **files: LiveFile[Any]) -> None:
-        stale = Gauge(
-            "sealgate_broker_file_broken",
-            "1 if the file could not be used when it was last read.",
-            ["file"],
+        self.token_requests = Counter(
+            "sealgate_broker_token_requests_total",
+            "Requests with each known token, by its id.",
+            ["customer", "token"],
             registry=self.registry,
         )
-        for name, file in files.items():
-            stale.labels(name).set_function(file.is_broken)
+        self.log_bytes = Counter(
+            "sealgate_broker_log_bytes_total",
+            "Bytes added to the audit logs.",
+            ["customer"],
+            registry=self.registry,
+        )
+
+    def watch(self, health: Health) -> None:
+        gauge = partial(Gauge, registry=self.registry)
+        problem = gauge("sealgate_broker_problem", "1 while /readyz lists the problem.", ["problem"])
+        for name in PROBLEMS:
+            problem.labels(name).set_function(partial(health.has, name))
+        broken = gauge("sealgate_broker_file_broken", "1 if the file cannot be used.", ["file"])
+        for name in ("policy", "revocations", "customers"):
+            broken.labels(name).set_function(partial(health.has, name))
+        free = gauge("sealgate_broker_log_free_bytes", "Free space for the audit logs.")
+        free.set_function(lambda: health.free_bytes)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)

@@ -1,36 +1,19 @@
 """A bound on how much one customer can make the broker work, write and call the vendors."""
 
 import asyncio
-import time
 from collections import defaultdict
 
-# In requests. A challenge and its evidence are two, so several hundred servers can boot at once.
-BURST = 2000
-PER_SECOND = 50
+from sealgate.endorse.allowance import Allowance
+from sealgate_server.config.broker import Limits
+
 BYTES_PER_REQUEST = 128 << 10  # a larger one counts as several
-AT_ONCE = 16  # the rest wait, and leave the broker's other threads to other customers
+_DAY = 86400
 
 
 class Quota:
-    """A token bucket for each customer."""
-
-    def __init__(self) -> None:
-        self._buckets: dict[str, tuple[float, float]] = {}
-        self.turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
-
-    def take(self, customer: str) -> bool:
-        allowed = self._tokens(customer) >= 1
-        if allowed:
-            self._spend(customer, 1)
-        return allowed
-
-    def charge_for(self, customer: str, size: int) -> None:
-        self._spend(customer, size // BYTES_PER_REQUEST)
-
-    def _tokens(self, customer: str) -> float:
-        now = time.monotonic()
-        tokens, updated = self._buckets.get(customer, (BURST, now))
-        return min(BURST, tokens + (now - updated) * PER_SECOND)
-
-    def _spend(self, customer: str, tokens: int) -> None:
-        self._buckets[customer] = self._tokens(customer) - tokens, time.monotonic()
+    def __init__(self, limits: Limits) -> None:
+        log_bytes = limits.log_megabytes_per_day * 1_000_000
+        self.requests = Allowance(burst=limits.burst, per_second=limits.requests_per_second)
+        self.log_bytes = Allowance(burst=log_bytes, per_second=log_bytes / _DAY)
+        # The rest wait, and leave the broker's other threads to other customers.
+        self.turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(limits.at_once))

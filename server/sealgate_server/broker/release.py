@@ -74,7 +74,8 @@ class KeyRelease:
             case.failures = (checks.INTERNAL.failure("a verdict", type(error).__name__),)
 
         witnessed = Witnessed()
-        if case.grant is not None or self.ledger.knows(customer, attestation.identity):
+        known = self.ledger.knows(customer, attestation.identity, request.last_grant, case.bundle.issued_at)
+        if known or case.grant is not None:
             witnessed = self.ledger.witness(customer, attestation.identity, request.log)
         decision = Decision(
             time=case.bundle.issued_at,
@@ -114,7 +115,15 @@ class KeyRelease:
         self.challenges.check(attestation.challenge, customer, case.bundle.issued_at)
         # Before the vendors are asked, so that their outage does not hold up a revocation.
         self._revocations(case, customer, model).check(customer, model, claims=None)
-        endorsements = self.endorser.endorse(attestation.evidence, attestation.gpu_nonce)
+        evidence = attestation.evidence
+        endorsements = self.endorser.for_cpu(evidence.cpu, customer=customer)
+        try:
+            endorsements = self.endorser.with_gpus(endorsements, evidence.gpu, attestation.gpu_nonce)
+        except Refusal:
+            bundle = case.bundle = attestation.bundled(endorsements, int(time.time()))
+            revocations = self._revocations(case, customer, model)
+            revocations.check_machine(customer, bundle, roots=policy.roots, at=bundle.issued_at)
+            raise
         case.bundle = attestation.bundled(endorsements, int(time.time()))
         asker = Asker(customer, self.signer.verifier, self._revocations(case, customer, model))
         return decide(case.bundle, policy, at=case.bundle.issued_at, asker=asker)
@@ -134,6 +143,8 @@ class KeyRelease:
             key = self.keys.get(identity.model)
         except SealgateError as error:
             _log.error("model key not read", extra={"fields": error_fields(error)})
+            if isinstance(error, Refusal):  # without Vault's address, which is not the customer's business
+                raise checks.KEY_STORE.error("an answer from the key store", "none that is usable") from None
             key = None
         if key is None:
             raise checks.NO_KEY.error(f"a key for {identity.model}", "none")

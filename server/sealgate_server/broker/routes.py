@@ -18,9 +18,10 @@ from sealgate.protocol import binding
 from sealgate.protocol.answer import Answer
 from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, Challenge, LogReply, LogRequest
 from sealgate_server.broker.customers import Customers
+from sealgate_server.broker.ledger import Witnessed
 from sealgate_server.broker.live_file import LiveFile
 from sealgate_server.broker.metrics import BrokerMetrics
-from sealgate_server.broker.quota import Quota
+from sealgate_server.broker.quota import BYTES_PER_REQUEST, Quota
 from sealgate_server.broker.release import KeyRelease
 
 _Result = TypeVar("_Result")
@@ -41,21 +42,22 @@ def _require_few_values(body: bytearray) -> None:
 
 class BrokerRoutes:
     def __init__(
-        self, release: KeyRelease, customers: LiveFile[Customers], metrics: BrokerMetrics, workers: Executor
+        self,
+        release: KeyRelease,
+        customers: LiveFile[Customers],
+        metrics: BrokerMetrics,
+        quota: Quota,
+        workers: Executor,
     ) -> None:
         self._release, self._customers, self._metrics, self._workers = release, customers, metrics, workers
-        self._quota = Quota()
+        self._quota = quota
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
-        app.get("/healthz")(self._health)
         app.post("/v1/challenge")(self._challenge)
         app.post("/v1/attest")(self._attest)
         app.post("/v1/log")(self._log_lines)
         return app
-
-    async def _health(self) -> dict[str, str]:
-        return {"status": "ok"}
 
     async def _challenge(self, request: Request) -> Response:
         challenge = self._release.challenges.issue(self._customer(request), int(time.time()))
@@ -70,14 +72,18 @@ class BrokerRoutes:
         return _reply(reply)
 
     async def _log_lines(self, request: Request) -> Response:
-        customer, ledger = self._customer(request), self._release.ledger
+        customer = self._customer(request)
         async with self._quota.turns[customer]:
             message = await self._message(LogRequest, request, customer)
-            if not ledger.knows(customer, message.identity):
-                raise self._turn_away(404, "unknown-server", "This server has had no grant here.")
-            witnessed = await self._logging(lambda: ledger.witness(customer, message.identity, message.log))
+            witnessed = await self._logging(lambda: self._witness(customer, message))
         digest = binding.identity_digest(message.identity)
         return _reply(LogReply.signed_by(self._release.signer, digest, witnessed.size))
+
+    def _witness(self, customer: str, message: LogRequest) -> Witnessed:
+        ledger = self._release.ledger
+        if not ledger.knows(customer, message.identity, message.last_grant, int(time.time())):
+            raise self._turn_away(404, "unknown-server", "This server has had no grant.")
+        return ledger.witness(customer, message.identity, message.log)
 
     def _turn_away(self, status: int, reason: str, message: str) -> HTTPException:
         self._metrics.turned_away.labels(reason).inc()
@@ -85,14 +91,19 @@ class BrokerRoutes:
 
     def _customer(self, request: Request) -> str:
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        customer = self._customers.last_good().value.by_token(token.encode())
-        if customer is None:
+        entry = self._customers.last_good().value.by_token(token.encode())
+        if entry is None:
             raise self._turn_away(401, "unauthenticated", "Unknown customer token.")
-        if not self._quota.take(customer):
+        customer = entry.name
+        self._metrics.token_requests.labels(customer, entry.token_id).inc()
+        if not self._quota.requests.has_left(customer):
             raise self._turn_away(429, "over-quota", "Too many requests for this customer.")
+        self._quota.requests.spend(customer)
         return customer
 
     async def _message(self, model: type[_Message], request: Request, customer: str) -> _Message:
+        if not self._quota.log_bytes.has_left(customer):
+            raise self._turn_away(429, "over-log-quota", "This customer has added too much to the audit log.")
         body = bytearray()
         try:
             async for chunk in request.stream():
@@ -104,7 +115,7 @@ class BrokerRoutes:
         except (InputError, ClientDisconnect) as error:
             raise self._turn_away(400, "malformed", str(error)) from None
         finally:
-            self._quota.charge_for(customer, len(body))
+            self._quota.requests.spend(customer, len(body) // BYTES_PER_REQUEST)
 
     async def _logging(self, work: Callable[[], _Result]) -> _Result:
         """Run work that ends in a write to the log."""

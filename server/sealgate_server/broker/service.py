@@ -6,28 +6,31 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from typing import Any
 
 from sealgate.documents.files import read_text
 from sealgate.endorse import Endorser
+from sealgate.errors import InputError
 from sealgate.policy import Policy
 from sealgate.policy.revocations import Revocations
 from sealgate_server.broker.challenges import Challenges
 from sealgate_server.broker.customers import Customers
 from sealgate_server.broker.excerpts import PolicyExcerpts
-from sealgate_server.broker.keystore import FolderKeyStore
+from sealgate_server.broker.health import Health
 from sealgate_server.broker.ledger import Ledger
 from sealgate_server.broker.live_file import LiveFile
 from sealgate_server.broker.metrics import BrokerMetrics
+from sealgate_server.broker.quota import Quota
 from sealgate_server.broker.release import KeyRelease
 from sealgate_server.broker.routes import BrokerRoutes
 from sealgate_server.broker.signing_key import load_signer
+from sealgate_server.broker.vault import open_key_store
 from sealgate_server.config.broker import BrokerConfig
 from sealgate_server.listener import Listener, tls_context
 from sealgate_server.process import keep_memory_private, log_as_json, run_until_signalled
 
-# A decision mostly waits for NRAS.
-_WORKER_THREADS = 64
-_DRAIN_SECONDS = 10
+_BUSY_CUSTOMERS = 4  # that can all use their `at_once`. A thread mostly waits for NRAS
+_DRAIN_SECONDS = 25  # within the 30 s that Kubernetes gives by default
 _log = logging.getLogger("sealgate.broker")
 
 
@@ -40,7 +43,20 @@ async def running_broker(config: BrokerConfig) -> AsyncIterator[None]:
     if config.tls is not None:
         tls = tls_context(read_text(config.tls.certificate).encode(), read_text(config.tls.key).encode())
 
+    metrics, quota = BrokerMetrics(), Quota(config.limits)
+
+    def log_grew(customer: str, size: int) -> None:
+        metrics.log_bytes.labels(customer).inc(size)
+        quota.log_bytes.spend(customer, size)
+
     async with AsyncExitStack() as stack:
+        try:
+            ledger = stack.enter_context(closing(Ledger(config.log_dir, config.replica, signer, log_grew)))
+            # A damaged or locked log is found now, and not by the first server that asks.
+            for customer in customers.last_good().value.customer:
+                ledger.open(customer.name, int(time.time()))
+        except OSError as error:
+            raise InputError(f"cannot write the audit logs in {config.log_dir}: {error.strerror}") from None
         vendors = config.vendors
         if config.simulate is not None:
             from sealgate.simulate import SimulatedVendors, Simulation
@@ -53,26 +69,31 @@ async def running_broker(config: BrokerConfig) -> AsyncIterator[None]:
             policy=PolicyExcerpts(policy),
             revocations=LiveFile(Revocations, config.revocations),
             endorser=stack.enter_context(closing(Endorser(vendors))),
-            keys=FolderKeyStore(config.keys),
-            ledger=stack.enter_context(closing(Ledger(config.log_dir, config.replica, signer))),
+            keys=stack.enter_context(open_key_store(config)),
+            ledger=ledger,
         )
-        # A damaged or locked log is found now, and not by the first server that asks.
-        for customer in customers.last_good().value.customer:
-            release.ledger.open(customer.name, int(time.time()))
+        files: dict[str, LiveFile[Any]] = {
+            "policy": policy,
+            "revocations": release.revocations,
+            "customers": customers,
+        }
+        health = Health(ledger, release.keys, files)
+        metrics.watch(health)
+        stack.callback(asyncio.create_task(health.watch()).cancel)
 
-        metrics = BrokerMetrics()
-        metrics.watch(policy=policy, revocations=release.revocations, customers=customers)
-        workers = stack.enter_context(ThreadPoolExecutor(_WORKER_THREADS))
-        routes = BrokerRoutes(release, customers, metrics, workers)
-        listeners = [Listener(routes.app(), host=config.host, port=config.port, tls=tls)]
-        if config.metrics_port is not None:
-            listeners.append(
-                Listener(metrics.app(), host=config.metrics_host, port=config.metrics_port, tls=None)
-            )
-        for listener in listeners:
-            await listener.start()
-            stack.push_async_callback(listener.stop, _DRAIN_SECONDS)
-        _log.info("listening", extra={"fields": {"host": config.host, "port": config.port}})
+        workers = stack.enter_context(ThreadPoolExecutor(_BUSY_CUSTOMERS * config.limits.at_once))
+        routes = BrokerRoutes(release, customers, metrics, quota, workers)
+        for app, host, port, context in (
+            (routes.app(), config.host, config.port, tls),
+            (metrics.app(), config.metrics_host, config.metrics_port, None),
+        ):
+            if port is not None:
+                health.add_routes(app)
+                listener = Listener(app, host=host, port=port, tls=context)
+                await listener.start()
+                stack.push_async_callback(listener.stop, _DRAIN_SECONDS)
+        fields = {"host": config.host, "port": config.port, "replica": config.replica}
+        _log.info("listening", extra={"fields": fields})
         yield
 
 

@@ -4,13 +4,14 @@ import sys
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
-from sealgate.documents.editing import append_table, table_text
+from sealgate.documents.editing import table_text
 from sealgate.errors import InputError, SealgateError, printable
 from sealgate.policy import Policy, Rule, load_policy
 from sealgate.policy.platform import Workload
 from sealgate.policy.proposal import rule_table
 from sealgate.policy.weaknesses import assumptions
 from sealgate_server.broker.approvals import WaitingServer, waiting_servers
+from sealgate_server.broker.editing import add_entry
 from sealgate_server.broker.signing_key import load_signer
 from sealgate_server.cli.output import SIMULATED_NOTICE, note, print_json
 from sealgate_server.config.broker import BrokerConfig
@@ -60,7 +61,6 @@ def _terms(rule: Rule) -> str:
 
 
 def _describe(server: WaitingServer, rule: Rule) -> str:
-    rule_text = table_text("allow", rule_table(rule))
     lines = [f"Server {_heading(server)}", f"Machine {server.claims.cpu.hardware_id.hex()}"]
     lines.append("Its evidence is genuine. It differs from the policy in this:")
     for failure in server.differences:
@@ -69,8 +69,7 @@ def _describe(server: WaitingServer, rule: Rule) -> str:
             f"      policy: {failure.expected}",
             f"      server: {failure.observed}",
         ]
-    # The settings in the rule are the server's own words.
-    lines += ["", "This rule would allow it:", "", *map(_visible, rule_text.split("\n"))]
+    lines += ["", "This rule would allow it:", "", _rule_text(rule)]
     lines += [_terms(rule), *(message for _, message in assumptions(rule, server.claims.cpu))]
     if rule.workload == "trust-guest-root":
         lines.append(_GUEST_ROOT_WARNING)
@@ -79,9 +78,10 @@ def _describe(server: WaitingServer, rule: Rule) -> str:
     return "\n".join(lines)
 
 
-def _visible(line: str) -> str:
-    """Unlike `printable`, this cuts nothing: the owner must see all that they approve."""
-    return "".join(map(printable, line))
+def _rule_text(rule: Rule) -> str:
+    """Its settings are the server's own words. None is cut, and what cannot be shown is a TOML escape."""
+    text = table_text("allow", rule_table(rule))
+    return "".join(c if c.isprintable() or c == "\n" else f"\\U{ord(c):08x}" for c in text)
 
 
 def _confirmed() -> bool:
@@ -90,16 +90,23 @@ def _confirmed() -> bool:
 
 
 def approve_server(
-    config: BrokerConfig, prefix: str | None, workload: Workload, *, yes: bool, as_json: bool
+    config: BrokerConfig,
+    prefix: str | None,
+    workload: Workload,
+    *,
+    yes: bool,
+    only_print: bool = False,
+    as_json: bool,
 ) -> None:
-    waiting = waiting_servers(config, load_policy(config.policy), load_signer(config.signing_key).verifier)
+    waiting = waiting_servers(config, load_policy(config.policy), load_signer(config.signing_key))
     server = _choose(waiting, prefix, workload)
     rule = server.rule(workload)
     table = rule_table(rule)
     note(_describe(server, rule))
-    if not yes and not _confirmed():
+    if not (only_print or yes or _confirmed()):
         raise SealgateError("not approved; the policy is unchanged", next_step="Answer y, or pass --yes.")
-    append_table(Policy, config.policy, "allow", table)
+    if not only_print:
+        add_entry(Policy, config.policy, "allow", table)
     if as_json:
         differences = [asdict(failure) for failure in server.differences]
         print_json(
@@ -110,5 +117,7 @@ def approve_server(
                 "rule": table,
             }
         )
+    elif only_print:
+        print(_rule_text(rule), end="")
     else:
         print(f"Added to {config.policy}. The server gets its key when it next asks, within 30 s.")
