@@ -3,6 +3,7 @@
 import math
 import re
 import subprocess
+import time
 from itertools import pairwise
 
 import pytest
@@ -137,3 +138,12 @@ def test_a_tenants_request_is_logged_with_its_id_and_a_strangers_only_counted(ga
         "input_tokens": response.json()["usage"]["prompt_tokens"],
         "output_tokens": 10,
     }
+
+
+def test_a_grace_period_is_shown_only_while_there_is_one(gateway):
+    name = "sealgate_firmware_grace_remaining_seconds"
+    assert f"\n{name} " not in gateway.operations("/metrics").text
+    gateway.status.grace_until = int(time.time()) + 1000
+    assert 900 < gateway.metric(name) <= 1000
+    gateway.status.grace_until = 1
+    assert f"\n{name} 0.0" in gateway.operations("/metrics").text

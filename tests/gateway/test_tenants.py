@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from sealgate_server.gateway import tenants
+from sealgate_server.gateway import allowance, tenants
 from sealgate_server.gateway.api_keys import TenantEntry, add_key, key_hash
 from sealgate_server.gateway.errors import ApiError
 from sealgate_server.gateway.slots import Slots
@@ -103,7 +103,7 @@ def test_the_rate_limit(gateway):
 
 def test_an_allowance_refills_up_to_one_minutes_worth(monkeypatch):
     now = 0
-    monkeypatch.setattr(tenants.time, "monotonic", lambda: now)
+    monkeypatch.setattr(allowance.time, "monotonic", lambda: now)
     tenant = tenants.Tenant("a", TenantEntry(requests_per_minute=6))
     for seconds, allowed in ((0, 6), (9, 0), (12, 2), (3600, 6)):
         now += seconds

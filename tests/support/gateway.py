@@ -11,8 +11,14 @@ from contextlib import contextmanager, suppress
 import httpx2
 import openai
 import uvloop
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from prometheus_client.parser import text_string_to_metric_families
 
+from sealgate.evidence.types import CpuEvidence, Endorsements, Evidence
+from sealgate.log.notes import Signer
+from sealgate.protocol.bundle import Attestation, Published
+from sealgate.protocol.identity import Identity, PublicKeys
+from sealgate.protocol.wrapping import WrappingKey
 from sealgate_server.certificates import self_signed
 from sealgate_server.config.gateway import GatewayConfig
 from sealgate_server.demo.setup import free_ports
@@ -20,7 +26,7 @@ from sealgate_server.gateway import Gateway
 from sealgate_server.gateway.api_keys import add_key
 from sealgate_server.listener import Listener, tls_context
 from sealgate_server.overhead.live import LiveOverhead
-from sealgate_server.status import Stage, Status, Upstream, lease_clock
+from sealgate_server.status import Prover, Stage, Status, Upstream, lease_clock
 
 MODEL = "acme/paced-1"
 MARKER = "marker-7f3a9c"
@@ -65,6 +71,29 @@ def listening(app, *, port=0, tls=None, new_loop=uvloop.new_event_loop):
             submit(listener.stop(0)).result()
 
 
+def echoed_evidence(report_data):
+    return CpuEvidence(tee="tdx", report=report_data)
+
+
+def unverifiable_server(cpu_evidence=echoed_evidence):
+    """A prover with real keys, and a published document that names them but holds no real evidence."""
+    signer, body = Signer("sealgate-server"), X25519PrivateKey.generate()
+    keys = PublicKeys(
+        tls_spki_sha256=bytes(32),
+        signing=str(signer.verifier),
+        wrapping=WrappingKey().public_bytes,
+        body=body.public_key().public_bytes_raw(),
+    )
+    identity = Identity(version=1, sealgate_version="0", keys=keys, model="ab" * 32, engine={}, unsafe={})
+    bundle = Attestation(
+        challenge=b"",
+        server_random=bytes(32),
+        identity=identity.to_json().decode(),
+        evidence=Evidence(cpu=echoed_evidence(bytes(64))),
+    ).bundled(Endorsements(), 0)
+    return Prover(bundle.identity_digest, signer, body, cpu_evidence), Published(version=1, bundle=bundle)
+
+
 class RunningGateway:
     """A gateway on TLS in front of `engine`, serving, with the tenants `alice` and `bob`."""
 
@@ -95,6 +124,26 @@ class RunningGateway:
         self._gateway = Gateway(self.config, self.status, context, self.overhead)
         self._submit = submit
         submit(self._gateway.start()).result()
+
+    def attested(self, cpu_evidence=echoed_evidence):
+        """As after a boot, with new keys. Sets `published` and `body_key`."""
+        self.status.prover, published = unverifiable_server(cpu_evidence)
+        self.body_key = self.status.prover.body_key.public_key().public_bytes_raw()
+        self.publish(published)
+        return self
+
+    def publish(self, published):
+        self.published = published
+        self.status.attestation_document, self.status.bundle_digest = (
+            published.to_json(),
+            published.bundle.digest,
+        )
+
+    def renew(self):
+        bundle = self.published.bundle
+        self.publish(
+            Published(version=1, bundle=bundle.model_copy(update={"issued_at": bundle.issued_at + 1}))
+        )
 
     def begin_stop(self):
         return self._submit(self._gateway.stop())

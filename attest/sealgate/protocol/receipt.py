@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import secrets
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -115,8 +116,7 @@ class SavedReceipt(Document):
         The receipt's bundle can be another than that in `published`: the lease may have been renewed between.
         """
         bundle = self.published.bundle
-        key = VerifierKey.parse(parse_identity(bundle.identity).keys.signing)
-        receipt = self.receipt.open(key, identity=bundle.identity_digest)
+        receipt = self.receipt.open(_signing_key(bundle.identity), identity=bundle.identity_digest)
         hashes = BodyHashes(self.salt)
         hashes.request.update(self.request)
         hashes.response.update(self.response)
@@ -129,6 +129,12 @@ class SavedReceipt(Document):
             if signed != found
         )
         return receipt
+
+
+@lru_cache(maxsize=64)
+def _signing_key(identity: str) -> VerifierKey:
+    """Parsing an identity tries its wrapping key, which takes longer than checking a signature."""
+    return VerifierKey.parse(parse_identity(identity).keys.signing)
 
 
 def load_receipt(path: Path) -> SavedReceipt:
