@@ -143,13 +143,15 @@ def _on_the_brokers_word(bundle: Bundle, *, simulated: bool, allowed: bool) -> t
         raise checks.GRANT_SIMULATED.error("real hardware", "simulated hardware")
     # Only the grant vouches for these test roots. NRAS sends no root, so the GPUs cannot be verified again.
     tdx, snp = bundle.endorsements.tdx, bundle.endorsements.snp
-    roots = Roots(intel=_root_of(tdx and tdx.tcb_info_issuer_chain), amd=_root_of(snp and snp.chain))
+    roots = Roots(
+        intel=_root_of(tdx.tcb_info_issuer_chain) if tdx else (), amd=_root_of(snp.chain) if snp else ()
+    )
     cpu = _verify_cpu(bundle.evidence.cpu, bundle, roots, bundle.report_data)
     return roots, Claims(cpu=cpu, simulated=True)
 
 
-def _root_of(chain: str | None) -> tuple[bytes, ...]:
-    return (fingerprint(x509.load_pem_x509_certificates(chain.encode())[-1]),) if chain else ()
+def _root_of(chain: str) -> tuple[bytes]:
+    return (fingerprint(x509.load_pem_x509_certificates(chain.encode())[-1]),)
 
 
 def _verify_cpu(evidence: CpuEvidence, bundle: Bundle, roots: Roots, report_data: bytes) -> CpuClaims:

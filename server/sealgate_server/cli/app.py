@@ -18,6 +18,9 @@ from sealgate_server.cli import (
     evidence,
     model,
     policy,
+    proxy,
+    receipt,
+    verify,
 )
 from sealgate_server.cli.output import command_group
 
@@ -27,6 +30,8 @@ app.command()(deploy.init)
 app.command()(deploy.serve)
 app.command()(deploy.baseline)
 app.command()(doctor.doctor)
+app.command()(verify.verify)
+app.command()(proxy.proxy)
 evidence.app.command()(collecting.collect)
 app.add_typer(model.app, name="model")
 app.add_typer(broker.app, name="broker")
@@ -34,6 +39,7 @@ app.add_typer(api_key.app, name="api-key")
 app.add_typer(engine.app, name="engine")
 app.add_typer(evidence.app, name="evidence")
 app.add_typer(policy.app, name="policy")
+app.add_typer(receipt.app, name="receipt")
 app.add_typer(audit.app, name="audit")
 app.add_typer(bench.app, name="bench")
 

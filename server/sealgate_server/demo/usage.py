@@ -36,22 +36,27 @@ def instructions(demo: DemoSummary, command: str) -> str:
         *(command, "audit", "verify", str(demo.broker_log), str(demo.server_log)),
         *("--key", str(demo.broker_key), "--allow-simulated"),
     ]
+    verify = [command, "verify", demo.url, "--policy", str(demo.client_policy), "--fresh"]
     return f"""\
 Ready. In another terminal:
 
 {shlex.join(curl)}
 
-Or in Python, with the `openai` package:
+Or in Python, with the `openai` package. This verifies the server before it sends anything:
 
-import ssl, openai
-tls = ssl.create_default_context(cafile={str(demo.ca_cert)!r})
+import openai
+from sealgate.client import VerifyingClient
 client = openai.OpenAI(base_url="{demo.url}/v1", api_key="{demo.api_keys[0]}",
-                       http_client=openai.DefaultHttpxClient(verify=tls))
+                       http_client=VerifyingClient(policy={str(demo.client_policy)!r}))
 stream = client.chat.completions.create(model={demo.model!r}, stream=True, temperature=0,
                                         messages={messages!r})
 print("".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices))
 
 Metrics: {demo.metrics_url}/metrics
+See what the server proves:
+
+{shlex.join(verify)}
+
 Check the audit logs:
 
 {shlex.join(audit)}

@@ -1,0 +1,179 @@
+"""One request as it goes to one verified server, and the checks on its answer."""
+
+import re
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio.to_thread
+import httpcore2
+
+from sealgate.client._bodies import WholeEvents, require_whole_json
+from sealgate.client._io import AsyncIo, Io
+from sealgate.client._link import header
+from sealgate.client._settings import Settings
+from sealgate.documents.files import write_file
+from sealgate.errors import Refusal, SealgateError
+from sealgate.policy import Verdict
+from sealgate.protocol import ehbp
+from sealgate.protocol.receipt import RECEIPT_HEADER, SALT_HEADER, ReceiptChecker, SavedReceipt
+
+MAX_ERROR_BYTES = 1 << 20
+
+_FRAMING = (b"content-length", b"transfer-encoding")
+_OURS = (*_FRAMING, b"accept-encoding", b"upgrade", ehbp.KEY_HEADER.encode(), SALT_HEADER.encode())
+_REQUEST_ID = re.compile(r"req_[0-9a-f]{24}")
+
+
+class Call:
+    def __init__(self, request: httpcore2.Request, body: bytes, verdict: Verdict, settings: Settings) -> None:
+        self._sender = ehbp.Sender(verdict.identity.keys.body) if settings.ehbp and body else None
+        self._reader: ehbp.FrameReader | None = None
+        self._checker: ReceiptChecker | None = None
+        self._folder, self._request_id = settings.receipts, ""
+        self._events = WholeEvents()
+        added = {"accept-encoding": "identity"}
+        if settings.receipts and body:
+            path, secret = path_of(request).decode(), self._sender.secret if self._sender else None
+            self._checker = ReceiptChecker(verdict.published, path, body, ehbp_secret=secret)
+            added |= self._checker.headers
+        if self._sender:
+            added |= {**self._sender.headers, "transfer-encoding": "chunked"}
+            body = self._sender.seal(body)
+        elif body or request.method not in (b"GET", b"HEAD"):
+            added["content-length"] = str(len(body))
+        headers = [(name, value) for name, value in request.headers if name.lower() not in _OURS]
+        headers += [(name.encode(), value.encode()) for name, value in added.items()]
+        self.request = httpcore2.Request(
+            request.method, request.url, headers=headers, content=body, extensions=request.extensions
+        )
+
+    async def receive(self, io: Io, response: httpcore2.Response) -> tuple[httpcore2.Response, bytes]:
+        """The answer as the caller gets it, and its body if it is an error."""
+        failed, nonce = response.status >= 400, header(response, ehbp.NONCE_HEADER)
+        streamed = not failed and (header(response, "content-type") or "").startswith("text/event-stream")
+        if self._sender and (nonce is not None or not failed):  # a balancer's own errors are plain
+            self._reader = self._sender.response_reader(nonce)
+        if failed:
+            self._checker = None
+        elif self._checker:
+            self._checker.start(response.status, header(response, RECEIPT_HEADER), streamed=streamed)
+            self._request_id = header(response, "x-request-id") or ""
+
+        content: Any
+        if streamed:
+            content = (_AsyncStream if isinstance(io, AsyncIo) else _Stream)(response, self)
+        elif failed or self._reader or self._checker:
+            content = await self._read_whole(io, response)
+        else:
+            return response, b""
+        dropped = (*_FRAMING, b"content-encoding") if self._reader else ()
+        headers = [(name, value) for name, value in response.headers if name.lower() not in dropped]
+        checked = httpcore2.Response(
+            response.status, headers=headers, content=content, extensions=response.extensions
+        )
+        return checked, content if failed else b""
+
+    async def _read_whole(self, io: Io, response: httpcore2.Response) -> bytes:
+        body = bytearray()
+
+        def take(part: bytes) -> None:
+            body.extend(self._open(part))
+            if response.status >= 400 and len(body) > MAX_ERROR_BYTES:
+                raise httpcore2.RemoteProtocolError(f"an error of more than {MAX_ERROR_BYTES:,} bytes")
+
+        await io.pour(response.stream, take)
+        await io.close(response)
+        if self._reader:
+            self._reader.finish()
+            require_whole_json(body, response.status)
+        if self._checker:
+            await io.compute(self.keep_receipt)
+        return bytes(body)
+
+    def _open(self, part: bytes) -> bytes:
+        if self._reader:
+            part = self._reader.feed(part)
+        if self._checker:
+            self._checker.feed(part)
+        return part
+
+    def next_events(self, part: bytes) -> bytes:
+        return self._events.feed(self._open(part))
+
+    def last_events(self) -> bytes:
+        last = self._events.finish()
+        if self._reader:
+            self._reader.finish()
+        return last
+
+    @property
+    def has_receipt(self) -> bool:
+        return self._checker is not None
+
+    def keep_receipt(self) -> None:
+        if self._checker and self._folder:
+            _save(self._checker.finish(), self._folder, self._request_id)
+
+
+@contextmanager
+def showing_next_step() -> Iterator[None]:
+    """Most programs show only an exception's text."""
+    try:
+        yield
+    except Refusal as error:
+        error.args = (f"{error}. {error.next_step}",)
+        raise
+
+
+def path_of(request: httpcore2.Request) -> bytes:
+    return request.url.target.partition(b"?")[0]
+
+
+def _save(receipt: SavedReceipt, folder: Path, request_id: str) -> None:
+    path = folder / f"{request_id}.json"
+    # The id is not signed, so it may neither leave the folder nor replace another receipt.
+    if not _REQUEST_ID.fullmatch(request_id) or path.exists():
+        path = folder / f"receipt_{secrets.token_hex(12)}.json"
+    try:
+        write_file(path, receipt.to_json(), secret=True)
+    except OSError as error:
+        raise SealgateError(
+            f"cannot keep the receipt in {folder}: {error.strerror}",
+            next_step="Make room there, or do without receipts.",
+        ) from None
+
+
+class _Stream:
+    def __init__(self, response: httpcore2.Response, call: Call) -> None:
+        self._body: Any = response.stream
+        self._call = call
+        self.close = response.close
+
+    def __iter__(self) -> Iterator[bytes]:
+        with showing_next_step():
+            for part in self._body:
+                if events := self._call.next_events(part):
+                    yield events
+            last = self._call.last_events()
+            self._call.keep_receipt()
+        yield last
+
+
+class _AsyncStream:
+    def __init__(self, response: httpcore2.Response, call: Call) -> None:
+        self._body: Any = response.stream
+        self._call = call
+        self.aclose = response.aclose
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with showing_next_step():
+            async for part in self._body:
+                if events := self._call.next_events(part):
+                    yield events
+            last = self._call.last_events()
+            if self._call.has_receipt:
+                await anyio.to_thread.run_sync(self._call.keep_receipt)
+        yield last

@@ -1,0 +1,177 @@
+"""A pooled connection that carries a request only while a verdict on its peer holds."""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+import httpcore2
+
+from sealgate.client import _checks as checks
+from sealgate.client._bodies import salted
+from sealgate.client._call import Call, path_of, showing_next_step
+from sealgate.client._io import AsyncIo, BlockingIo, Io, run
+from sealgate.client._link import DROPPED, Busy, Link, connect, fetch, pauses
+from sealgate.client._settings import Settings
+from sealgate.client._verdicts import Verdicts, holds, key_digest, require_tls_key
+from sealgate.policy import Verdict
+from sealgate.protocol.ehbp import is_stale_key
+
+# A key that does not open may be a restarted server's, or another replica's. So fetch the key again after
+# these counts of misses, and between them keep it: a round-robin balancer then comes back to its replica.
+_FETCH_AFTER_MISSES = (1, 2, 4, 8, 16, 32)
+MAX_MISSES = 64
+
+_NOT_READY = b'"code":"not_ready"'
+
+
+class _Verified:
+    _io: Io
+
+    def __init__(self, origin: httpcore2.Origin, settings: Settings, verdicts: Verdicts) -> None:
+        self._origin, self._settings, self._verdicts = origin, settings, verdicts
+        self._link: Link | None = None
+        self._verdict: Verdict | None = None
+        self._used = False
+        self._sending = threading.Lock()
+
+    async def _exchange(self, request: httpcore2.Request) -> httpcore2.Response:
+        if not self._sending.acquire(blocking=False):
+            raise httpcore2.ConnectionNotAvailable
+        try:
+            if self._used and not (self._link and self._link.http.is_idle()):
+                raise httpcore2.ConnectionNotAvailable
+            self._used = True
+            try:
+                with showing_next_step():
+                    return await self._deliver(request)
+            except BaseException:
+                await self._disconnect()
+                raise
+        finally:
+            self._sending.release()
+
+    async def _deliver(self, request: httpcore2.Request) -> httpcore2.Response:
+        if self._origin.scheme != b"https":
+            raise httpcore2.UnsupportedProtocol("a server can be verified only over https://")
+        io, parts = self._io, list[bytes]()
+        await io.pour(request.stream, parts.append)
+        body = salted(path_of(request), b"".join(parts), self._settings.cache_salt)
+        timeout = request.extensions.get("timeout", {}).get("connect")
+        waits, misses = pauses(timeout), 0
+        while True:
+            link, verdict = await self._verified(timeout, waits)
+            call = Call(request, body, verdict, self._settings)
+            try:
+                response, error = await call.receive(io, await io.send(link.http, call.request))
+            except httpcore2.ConnectionNotAvailable:  # the peer had closed it, and nothing was sent
+                if not await self._start_over(waits):
+                    raise httpcore2.ConnectError("the server closes every connection") from None
+                continue
+            if self._settings.ehbp and is_stale_key(response.status, error):
+                misses += 1
+                if misses == MAX_MISSES:
+                    raise checks.BODY_KEY.error(
+                        "an answer", f"{misses} times, that the key is not the server's"
+                    )
+                if misses in _FETCH_AFTER_MISSES:
+                    self._verdict = None
+            elif response.status == 503 and _NOT_READY in error:
+                # It shows evidence while its engine loads. Staying would send the SDK's retries to it too.
+                self._verdict = None
+                if not await self._start_over(waits):
+                    return response
+            else:
+                return response
+
+    async def _verified(self, timeout: float | None, waits: Iterator[float]) -> tuple[Link, Verdict]:
+        """An open connection, and a verdict that holds for whoever can read what is sent on it."""
+        while True:
+            try:
+                if self._link is None or self._link.http.is_closed():
+                    await self._connect(timeout)
+                assert self._link is not None
+                if self._verdict is None or not holds(self._verdict):
+                    self._verdict = await self._judge(self._link, timeout)
+                return self._link, self._verdict
+            except (Busy, *DROPPED) as error:
+                if await self._start_over(waits):
+                    continue
+                if isinstance(error, Busy):
+                    raise error.refusal() from None
+                raise httpcore2.ConnectError(str(error) or "the server closed the connection") from error
+
+    async def _connect(self, timeout: float | None) -> None:
+        self._link = await connect(self._io, self._origin, self._settings.tls, timeout)
+        if not self._settings.ehbp:  # under EHBP, a verdict is on a key that only its server can use
+            self._verdict = None
+            self._verdict = self._verdicts.for_key(key_digest(self._link.certificate))
+
+    async def _judge(self, link: Link, timeout: float | None) -> Verdict:
+        document = await fetch(self._io, link, timeout)
+        verdict = await self._io.compute(partial(self._verdicts.judge, document))
+        if not self._settings.ehbp:
+            require_tls_key(verdict, key_digest(link.certificate))
+        return verdict
+
+    async def _start_over(self, waits: Iterator[float]) -> bool:
+        """False once there is no time left for another attempt."""
+        await self._disconnect()
+        if (seconds := next(waits, None)) is None:
+            return False
+        await self._io.pause(seconds)
+        return True
+
+    async def _disconnect(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            await self._io.close(link.http)
+
+    # What the pool asks.
+
+    def can_handle_request(self, origin: httpcore2.Origin) -> bool:
+        return origin == self._origin
+
+    def is_closed(self) -> bool:
+        link = self._link
+        return self._used and not self._sending.locked() and (link is None or link.http.is_closed())
+
+    def is_connected(self) -> bool:
+        return self._used and not self.is_closed()
+
+    def is_idle(self) -> bool:
+        link = self._link
+        return link is not None and link.http.is_idle() and not self._sending.locked()
+
+    def is_available(self) -> bool:
+        return self.is_idle()
+
+    def has_expired(self) -> bool:
+        link = self._link
+        return link is not None and link.http.has_expired() and not self._sending.locked()
+
+    def can_multiplex(self) -> bool:
+        return False
+
+    def info(self) -> str:
+        link = self._link
+        return link.http.info() if link else "not connected"
+
+
+class Connection(_Verified, httpcore2.ConnectionInterface):
+    _io = BlockingIo()
+
+    def handle_request(self, request: httpcore2.Request) -> httpcore2.Response:
+        return run(self._exchange(request))
+
+    def close(self) -> None:
+        run(self._disconnect())
+
+
+class AsyncConnection(_Verified, httpcore2.AsyncConnectionInterface):
+    _io = AsyncIo()
+
+    async def handle_async_request(self, request: httpcore2.Request) -> httpcore2.Response:
+        return await self._exchange(request)
+
+    async def aclose(self) -> None:
+        await self._disconnect()

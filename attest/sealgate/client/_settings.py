@@ -1,0 +1,120 @@
+"""A caller's arguments, checked and loaded."""
+
+import os
+import secrets
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import httpx2
+from pydantic import ValidationError
+
+from sealgate.documents.files import make_folder, read_text
+from sealgate.documents.model import Document, ModelDigest, Seconds
+from sealgate.documents.parsing import describe
+from sealgate.errors import InputError, printable
+from sealgate.log.notes import VerifierKey
+from sealgate.policy import Trust, load_policy
+from sealgate.policy.caller import DEFAULT_MAX_AGE
+
+FilePath = str | os.PathLike[str]
+
+
+class _Terms(Document):
+    model_digest: ModelDigest | None
+    max_age: Seconds
+
+
+def load_trust(
+    policy: FilePath | None,
+    broker_key: FilePath | None,
+    *,
+    model_digest: str | None = None,
+    max_age: int | str = DEFAULT_MAX_AGE,
+    allow_simulated: bool = False,
+) -> Trust:
+    try:
+        terms = _Terms.model_validate({"model_digest": model_digest, "max_age": max_age})
+    except ValidationError as error:
+        raise InputError(describe(_Terms, error)) from None
+    return Trust(
+        policy=None if policy is None else load_policy(Path(policy)),
+        broker_key=None if broker_key is None else _broker_key(broker_key),
+        model=terms.model_digest,
+        max_age=terms.max_age,
+        allow_simulated=allow_simulated,
+    )
+
+
+def _broker_key(given: FilePath) -> VerifierKey:
+    """The key's own text, or its file."""
+    try:
+        return VerifierKey.parse(os.fspath(given))
+    except ValueError:
+        return VerifierKey.load(Path(given))
+
+
+def server_url(text: str) -> httpx2.URL:
+    """The origin in a URL that a person typed."""
+    example = "Write it as https://HOST:PORT."
+    try:
+        url = httpx2.URL(text.strip())
+    except httpx2.InvalidURL as error:
+        raise InputError(f"the URL is not valid: {printable(error)}", next_step=example) from None
+    if url.scheme != "https" or not url.host or not 0 < (443 if url.port is None else url.port) < 1 << 16:
+        raise InputError("the URL needs https://, a host and a valid port", next_step=example)
+    if url.userinfo or url.query or url.path.rstrip("/") not in ("", "/v1"):
+        raise InputError("the URL may have no user, no query, and no path but /v1", next_step=example)
+    return url.copy_with(path="/", fragment=None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    trust: Trust
+    tls: ssl.SSLContext
+    ehbp: bool
+    receipts: Path | None
+    cache_salt: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+
+    @classmethod
+    def of(
+        cls, trust: Trust, *, ehbp: bool, ca_cert: FilePath | None, receipts: FilePath | None = None
+    ) -> Self:
+        if ca_cert is not None and not ehbp:
+            raise InputError(
+                "a CA certificate is used only with EHBP",
+                next_step="Leave it out: attestation, and no authority, vouches for the server's TLS key.",
+            )
+        tls = _trusting_authorities(ca_cert) if ehbp else _trusting_no_name()
+        tls.set_alpn_protocols(["http/1.1"])
+        return cls(trust, tls, ehbp, None if receipts is None else _receipts_folder(Path(receipts)))
+
+
+def _trusting_no_name() -> ssl.SSLContext:
+    """The handshake still proves that the peer holds its key, which we compare with the attested one."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def _trusting_authorities(ca_cert: FilePath | None) -> ssl.SSLContext:
+    """Under EHBP, ordinary TLS is all that protects the API key."""
+    if ca_cert is None:
+        return httpx2.create_ssl_context()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(cadata=read_text(Path(ca_cert)).encode("ascii", "ignore").decode())
+    except (ssl.SSLError, ValueError):
+        raise InputError(f"{printable(ca_cert)} holds no PEM certificate") from None
+    return context
+
+
+def _receipts_folder(folder: Path) -> Path:
+    try:
+        make_folder(folder, 0o700)
+    except OSError as error:
+        raise InputError(f"cannot keep receipts in {printable(folder)}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot keep receipts in {printable(folder)}: it is not writable")
+    return folder.absolute()

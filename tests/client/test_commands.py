@@ -1,0 +1,184 @@
+import base64
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import openai
+import pytest
+
+from sealgate.client import VerifyingClient, _link
+from sealgate.protocol.bundle import read_bundle
+from sealgate_server.cli import main
+from sealgate_server.cli.output import SIMULATED_NOTICE
+from sealgate_server.cli.verdict_report import curl_advice
+from sealgate_server.demo.setup import free_ports
+from sealgate_server.gateway import fresh
+from tests.support import needs
+from tests.support.fleet import DAY, DIGEST, OTHER_DIGEST, middleman
+from tests.support.gateway import CHAT, HELLO
+from tests.support.site import Site
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command in this process: its exit code, and its JSON or all its text."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["sealgate", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        return ended.value.code, json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def failed(result):
+    code, document = result
+    return code, document["failures"][0]["id"]
+
+
+def curl(fleet, url, *options):
+    headers = "-H", f"Authorization: Bearer {fleet.api_key}"
+    command = [needs.program("curl"), "-sS", "--noproxy", "*", *options, *headers, "-d", json.dumps(HELLO)]
+    return subprocess.run([*command, url + CHAT], capture_output=True, text=True)
+
+
+def test_verify_prints_each_check_and_what_binds_the_workload(fleet, replica, run):
+    code, text = run("verify", replica.url + "/v1/", "--policy", fleet.policy, "--fresh")
+    names = [line.split()[1] for line in text.splitlines() if line.startswith("  ok")]
+    assert (code, names) == (0, ["cpu", "gpu", "identity", "model", "policy", "grant", "age", "fresh", "tls"])
+    assert "whoever is root in the VM" in text and SIMULATED_NOTICE in text and "genuine" not in text
+
+
+def test_verify_takes_the_brokers_key(fleet, replica, run):
+    by_key = "verify", replica.url, "--key", fleet.key_file, "--json"
+    assert failed(run(*by_key)) == (4, "grant.simulated")
+    code, found = run(*by_key, "--allow-simulated", "--fresh", "--model-digest", DIGEST)
+    assert (code, found["model"], found["simulated"], found["fresh"]) == (0, DIGEST, True, True)
+    assert "policy" not in found["checks"] and "broker's word" in found["not_checked"][0]
+    assert failed(run(*by_key, "--allow-simulated", "--model-digest", OTHER_DIGEST))[0] == 4
+
+
+def test_curl_works_with_the_saved_certificate_and_only_for_that_boot(fleet, run, tmp_path):
+    cert, bundle = tmp_path / "server.pem", tmp_path / "bundle.json"
+    with fleet.replica() as first:
+        verify = "verify", first.url, "--policy", fleet.policy, "--save-cert", cert
+        assert run(*verify, "--save-bundle", bundle)[0] == 0
+        assert "paced engine" in curl(fleet, first.url, "--cacert", cert).stdout
+        assert read_bundle(bundle.read_bytes(), bundle).digest == first.status.bundle_digest
+    with fleet.replica(port=first.port):
+        assert curl(fleet, first.url, "--cacert", cert).returncode == 60
+        assert run(*verify)[0] == 0
+        assert curl(fleet, first.url, "--cacert", cert).returncode == 0
+
+
+def test_for_a_name_that_the_certificate_lacks_the_advice_works(fleet, replica):
+    boot = replica.boot
+    der = base64.b64decode(b"".join(boot.tls.certificate_pem.splitlines()[1:-1]))
+    assert curl_advice(der, "localhost", boot) is None
+    options = curl_advice(der, "llm.example.com", boot).splitlines()[-1].split()[1:-1]
+    assert "paced engine" in curl(fleet, replica.url, *options).stdout
+    with fleet.replica() as other:
+        assert curl(fleet, other.url, *options).returncode == 90
+
+
+def test_a_relay_is_refused_and_its_certificate_is_not_saved(fleet, replica, run, tmp_path):
+    with middleman(tmp_path, replica) as relay:
+        verify = "verify", relay.url, "--policy", fleet.policy, "--fresh", "--json"
+        assert failed(run(*verify, "--save-cert", tmp_path / "server.pem")) == (3, "connection.tls-key")
+        assert not (tmp_path / "server.pem").exists()
+        code, found = run(*verify, "--ehbp", "--ca-cert", relay.ca_cert)
+    assert code == 0 and "tls" not in found["checks"] and "sees API keys" in str(found["not_checked"])
+
+
+def test_fresh_evidence_waits_out_a_short_rate_limit_but_not_a_long_one(fleet, run, monkeypatch):
+    monkeypatch.setattr(fresh, "BURST", 1)
+    for per_minute, code in ((60, 0), (1, 5)):
+        with fleet.replica(gateway={"fresh_evidence_per_minute": per_minute}) as replica:
+            codes = [run("verify", replica.url, "--policy", fleet.policy, "--fresh")[0] for _ in range(2)]
+        assert codes == [0, code]
+
+
+def test_an_unreachable_server_could_not_be_checked(fleet, run, monkeypatch):
+    monkeypatch.setattr(_link, "_PAUSES", ())
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"https://127.0.0.1:{closed.getsockname()[1]}"
+        assert failed(run("verify", url, "--policy", fleet.policy, "--json")) == (5, "connection.unreachable")
+
+
+def test_bad_arguments_name_their_cause_and_lose_nothing(fleet, replica, run):
+    before, host = fleet.policy.read_bytes(), replica.url.removeprefix("https://")
+    for arguments, message in (
+        (["verify", f"http://{host}"], "needs https://"),
+        (["verify", host], "needs https://"),
+        (["verify", "https://127.0.0.1:70000"], "valid port"),
+        (["verify", replica.url + "/v2"], "no path but /v1"),
+        (["verify", replica.url, "--max-age", "0"], "max_age"),
+        (["verify", replica.url, "--save-cert", fleet.policy], "not a single certificate"),
+        (["verify", replica.url, "--save-bundle", fleet.policy], "exists already"),
+        (["verify", replica.url, "--save-cert", fleet.folder / "no" / "c.pem"], "cannot write"),
+        (["verify", replica.url, "--ehbp", "--save-cert", "c.pem"], "does not go with"),
+        (["proxy", replica.url, "--listen", "localhost"], "cannot listen"),
+        (["receipt", "verify", fleet.policy], "Invalid JSON"),
+    ):
+        code, text = run(*arguments, "--policy", fleet.policy)
+        assert (code, message in text) == (2, True), text
+    assert run("verify", replica.url)[0] == 2
+    assert fleet.policy.read_bytes() == before
+
+
+def test_the_proxy_does_not_start_for_a_refused_server(fleet, replica, run):
+    options = "--model-digest", OTHER_DIGEST, "--listen", free_ports(1)[0]
+    code, text = run("proxy", replica.url, "--policy", fleet.policy, *options)
+    assert (code, "identity.other-model" in text) == (4, True)
+
+
+def keep_receipts(url, api_key, folder, model=HELLO["model"], **trust):
+    http = VerifyingClient(receipts=folder, **trust)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, http_client=http, timeout=30) as client:
+        client.chat.completions.create(**HELLO | {"model": model})
+        list(client.chat.completions.create(**HELLO | {"model": model}, stream=True))
+    return sorted(folder.iterdir())
+
+
+def test_receipts_verify_with_no_server_after_everything_has_expired(fleet, run, tmp_path, monkeypatch):
+    with fleet.replica() as replica:
+        files = keep_receipts(replica.url, fleet.api_key, tmp_path / "kept", policy=fleet.policy)
+    later = time.time() + 4000 * DAY
+    monkeypatch.setattr(time, "time", lambda: later)
+    code, text = run("receipt", "verify", *files, "--policy", fleet.policy_with(expires="2035-01-01"))
+    assert (code, text.count("Verified "), SIMULATED_NOTICE in text) == (0, 2, True)
+    by_key = "receipt", "verify", tmp_path / "kept", "--key", fleet.key_file, "--json"
+    assert failed(run(*by_key)) == (4, "grant.simulated")
+
+    edited = json.loads(files[0].read_text()) | {"response": base64.b64encode(b"{}").decode()}
+    files[0].write_text(json.dumps(edited))
+    code, found = run(*by_key, "--allow-simulated")
+    assert failed((code, found)) == (3, "receipt.response")
+    assert [each["verdict"] for each in found["receipts"]] == ["not-genuine", "ok"]
+
+
+def test_a_receipt_leads_to_the_logged_decision_that_released_the_key(fleet, replica, run, tmp_path):
+    site = Site(tmp_path, engine={"url": fleet.engine.url})
+    with site.broker(), site.server():
+        site.wait_until(lambda state: state.ready, 60)
+        keep_receipts(site.url, site.api_key, tmp_path / "kept", "tiny", policy=site.client_policy)
+    logs = "--logs", site.broker_config.log_dir, "--json"
+    code, found = run("receipt", "verify", tmp_path / "kept", "--policy", site.client_policy, *logs)
+    assert (code, len(found["receipts"])) == (0, 2)
+    receipt = found["receipts"][0]
+    with Path(receipt["decision"]["file"]).open() as log:
+        record = json.loads(log.readlines()[receipt["decision"]["line"] - 1])["record"]
+    assert (record["outcome"], record["model"]) == ("granted", site.digest)
+    assert record["identity_digest"] == receipt["identity_digest"]
+
+    with fleet.replica(broker_key=None) as public:
+        unlogged = keep_receipts(public.url, fleet.api_key, tmp_path / "other", policy=fleet.policy)
+    assert run("receipt", "verify", *unlogged, "--policy", fleet.policy)[0] == 0
+    assert run("receipt", "verify", *unlogged, "--policy", fleet.policy, *logs)[0] != 0

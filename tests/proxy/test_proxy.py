@@ -1,0 +1,160 @@
+import re
+import signal
+from contextlib import contextmanager
+
+import httpx2
+import openai
+import pytest
+
+from sealgate.client import AsyncVerifyingClient, _link
+from sealgate.errors import InputError
+from sealgate.protocol.receipt import load_receipt
+from sealgate_server.proxy import Proxy, listen_address
+from sealgate_server.proxy import app as proxy_app
+from tests.support.fleet import middleman, running_fleet
+from tests.support.gateway import CHAT, HELLO, MARKER, MODEL, eventually, listening
+from tests.support.paced_engine import text_of
+from tests.support.running import process
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with running_fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def replica(fleet):
+    with fleet.replica() as replica:
+        yield replica
+
+
+def plain(fleet, url, **options):
+    http = httpx2.Client(base_url=url, trust_env=False, headers={"authorization": f"Bearer {fleet.api_key}"})
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=fleet.api_key, http_client=http, **options), http
+
+
+@contextmanager
+def proxied(fleet, server, *, loopback_only=True, max_retries=0):
+    """An `openai` client and an HTTP client that know nothing of attestation."""
+    app = Proxy(
+        httpx2.URL(server.url), AsyncVerifyingClient(policy=fleet.policy), loopback_only=loopback_only
+    )
+    with listening(app) as (listener, _):
+        client, http = plain(fleet, f"http://127.0.0.1:{listener.port}", max_retries=max_retries)
+        http.timeout = 30
+        with client:
+            yield client, http
+
+
+def test_answers_streams_and_the_servers_errors_pass(fleet, replica):
+    with proxied(fleet, replica) as (client, http):
+        answer = client.chat.completions.with_raw_response.create(**HELLO)
+        assert answer.parse().choices[0].message.content == text_of(10)
+        assert answer.headers["sealgate-simulated"] == "true" and answer.headers["x-request-id"]
+        events = list(client.responses.create(model=MODEL, input="Hello", stream=True))
+        assert events[-1].type == "response.completed"
+        assert client.models.retrieve(MODEL).id == MODEL
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+        assert http.get("/healthz").json() == {"status": "ok"}
+        assert http.get("/metrics").json()["error"]["code"] == "unknown_url"
+
+
+def test_tokens_come_as_they_are_made_and_leaving_cancels_the_engine(fleet, replica, monkeypatch):
+    engine, aborted = fleet.engine, fleet.engine.aborted
+    monkeypatch.setattr(engine, "token_seconds", 600)
+    with proxied(fleet, replica) as (client, http):
+        with client.chat.completions.create(**HELLO, stream=True) as stream:
+            assert next(chunk for chunk in stream if chunk.choices[0].delta.content)
+        eventually(lambda: engine.aborted == aborted + 1)
+        with pytest.raises(httpx2.ReadTimeout):
+            http.post(CHAT, json=HELLO, timeout=httpx2.Timeout(30, read=0.5))
+        eventually(lambda: engine.active == 0)
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses"])
+def test_a_cut_stream_is_cut_for_the_sdk_and_for_plain_http(fleet, replica, tmp_path, route):
+    def cut(answer):
+        answer.body = answer.body[:2000]
+
+    body = {**HELLO, "input": "Hello", "stream": True}
+    with (
+        middleman(tmp_path, replica, alter=cut, tls=replica.boot.tls) as server,
+        proxied(fleet, server) as (client, http),
+    ):
+        with pytest.raises(httpx2.RemoteProtocolError):
+            http.post(route, json=body)
+        with pytest.raises(openai.APIError, match="was cut"):
+            if route == CHAT:
+                list(client.chat.completions.create(**HELLO, stream=True))
+            else:
+                list(client.responses.create(model=MODEL, input="Hello", stream=True))
+
+
+def test_a_relay_gets_nothing_and_the_caller_gets_the_check_and_the_next_step(fleet, replica, tmp_path):
+    with (
+        middleman(tmp_path, replica) as relay,
+        proxied(fleet, relay, max_retries=2) as (client, _),
+        pytest.raises(openai.InternalServerError, match="you are being intercepted") as caught,
+    ):
+        client.chat.completions.create(**HELLO)
+    assert (caught.value.code, caught.value.body["verdict"]) == ("connection.tls-key", "not-genuine")
+    assert len(relay.seen) == 1 and not relay.saw(MARKER) and not relay.saw(fleet.api_key)
+
+
+def test_a_server_that_is_not_ready_or_gone_is_worth_retrying(fleet, monkeypatch):
+    monkeypatch.setattr(_link, "_PAUSES", ())
+    with fleet.replica() as replica, proxied(fleet, replica) as (_, http):
+        replica.status.attestation_document = None
+        answers = [http.post(CHAT, json=HELLO)]
+        replica.stop()
+        answers.append(http.post(CHAT, json=HELLO))
+    codes = [(each.status_code, each.json()["error"]["code"]) for each in answers]
+    assert codes == [(503, "connection.not-ready"), (502, "server_unreachable")]
+    assert not any("x-should-retry" in each.headers for each in answers)
+
+
+def test_web_pages_are_refused_and_other_names_only_on_loopback(fleet, replica, monkeypatch):
+    monkeypatch.setattr(proxy_app, "MAX_BODY_BYTES", 1000)
+    for loopback_only, named in ((True, 403), (False, 200)):
+        with proxied(fleet, replica, loopback_only=loopback_only) as (_, http):
+            for headers, status in (
+                ({"origin": "https://page.example"}, 403),
+                ({"origin": "null"}, 403),
+                ({"sec-fetch-site": "same-origin"}, 403),
+                ({"host": "page.example:8080"}, named),
+                ({"host": "localhost.page.example"}, named),
+                ({"host": "[::1"}, named),
+                ({"host": "LOCALHOST:8080", "sec-fetch-mode": "cors"}, 200),  # as Node's fetch sends
+                ({"host": "[::1]:8080"}, 200),
+            ):
+                assert http.post(CHAT, json=HELLO, headers=headers).status_code == status, headers
+            assert http.post(CHAT, content=bytes(1001)).status_code == 413
+
+
+def test_listen_addresses():
+    assert listen_address("9000") == ("127.0.0.1", 9000)
+    assert listen_address(" 0.0.0.0:80") == ("0.0.0.0", 80)
+    assert listen_address("[::1]:80") == ("[::1]", 80)
+    for text in ("", ":80", "localhost", "::1:80", "70000", "http://localhost:80"):
+        with pytest.raises(InputError):
+            listen_address(text)
+
+
+def test_the_command_with_a_key_ehbp_and_receipts(fleet, replica, tmp_path):
+    output = tmp_path / "proxy.out"
+    with middleman(tmp_path, replica) as balancer:
+        options = "--key", fleet.key_file, "--allow-simulated", "--ehbp", "--ca-cert", balancer.ca_cert
+        options += "--receipts", tmp_path / "kept", "--listen", "0"
+        with process("proxy", balancer.url, *options, output=output) as child:
+            eventually(lambda: child.poll() is not None or "/v1\n" in output.read_text(), 60)
+            client, _ = plain(
+                fleet, re.search(r"Listening on (http://127.0.0.1:\d+)/v1", output.read_text())[1]
+            )
+            answer = client.chat.completions.create(**HELLO)
+            child.send_signal(signal.SIGINT)
+            assert child.wait(30) == 0
+    assert MARKER.encode() in load_receipt(tmp_path / "kept" / f"{answer._request_id}.json").request
+    assert not balancer.saw(MARKER)
+    assert "SIMULATED" in output.read_text() and MARKER not in output.read_text()

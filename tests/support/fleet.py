@@ -1,0 +1,229 @@
+"""Real gateways with simulated evidence and grants of any age, and what can stand in front of them."""
+
+import secrets
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from types import SimpleNamespace
+
+import httpx2
+import tomlkit
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from sealgate import __version__
+from sealgate.evidence.types import Endorsements, NrasAnswer
+from sealgate.log.notes import Signer
+from sealgate.policy import verify_bundle
+from sealgate.policy.proposal import propose_rule, rule_table
+from sealgate.protocol.answer import Answer, Grant, Lease
+from sealgate.protocol.bundle import Published
+from sealgate.protocol.collected import unheld_keys
+from sealgate.protocol.identity import Identity
+from sealgate.simulate import SimulatedHardware, Simulation, kds, nras, pcs
+from sealgate.simulate.web import compact_json
+from sealgate_server.boot.attester import collect
+from sealgate_server.certificates import self_signed
+from sealgate_server.config.gateway import GatewayConfig
+from sealgate_server.demo.setup import free_ports
+from sealgate_server.gateway import Gateway
+from sealgate_server.gateway.api_keys import add_key
+from sealgate_server.listener import tls_context
+from sealgate_server.status import Prover, Stage, Status, Upstream, lease_clock
+from tests.support import needs
+from tests.support.gateway import MODEL, background_loop, eventually, listening
+from tests.support.paced_engine import paced_engine
+
+HOUR, DAY = 3600, 86400
+DIGEST, OTHER_DIGEST = "sha256:" + "ab" * 32, "sha256:" + "cd" * 32
+
+
+class Boot:
+    """The keys of one server. `stated` changes its identity."""
+
+    def __init__(self, fleet, *, tee="tdx", fault=None, **stated):
+        self.fleet, self.tls = fleet, self_signed("test", [])
+        self.signer, self.body_key = Signer("sealgate-server"), X25519PrivateKey.generate()
+        self.hardware = SimulatedHardware(fleet.simulation, tee=tee, gpus=fleet.gpus, fault=fault)
+        keys = {
+            "tls_spki_sha256": self.tls.spki_sha256,
+            "signing": str(self.signer.verifier),
+            "body": self.body_key.public_key().public_bytes_raw(),
+        }
+        usual = {"model": DIGEST, "broker_key": str(fleet.broker.verifier), "engine": {}, "unsafe": {}}
+        keys = unheld_keys().model_copy(update=keys)
+        self.identity = Identity(version=1, sealgate_version=__version__, keys=keys, **(usual | stated))
+
+    def publish(self, *, age=0, lease=DAY, signer=None, simulated=True):
+        """As after a renewal `age` seconds ago. With no `lease`, it lasts the boot."""
+        at = int(time.time()) - age
+        attestation = collect(self.hardware, self.identity.to_json().decode(), secrets.token_bytes(16))
+        bundle = attestation.bundled(self.fleet.endorse(attestation, at), at)
+        if self.identity.broker_key is None:
+            return Published(version=1, bundle=bundle)
+        terms = Lease(seconds=lease, renew_every=900, expires_at=at + lease) if lease else Lease()
+        answer = Answer(
+            version=1,
+            session_nonce=bundle.session_nonce,
+            identity_digest=bundle.identity_digest,
+            issued_at=at,
+            outcome="granted",
+            simulated=simulated,
+            grant=Grant(
+                lease=terms,
+                workload="measured-image",
+                bundle_digest=bundle.digest,
+                wrapped_key_digest=bytes(32),
+            ),
+        )
+        return Published(version=1, bundle=bundle, grant=answer.signed_by(signer or self.fleet.broker))
+
+
+class Fleet:
+    """`policy` and `key_file` both accept its usual server."""
+
+    def __init__(self, folder, engine=None, submit=None, *, gpus=1):
+        self.folder, self.engine, self.gpus, self._submit = folder, engine, gpus, submit
+        self.simulation, self.broker = Simulation.create(folder / "simulation"), Signer("sealgate-broker")
+        self._token_key = nras.mint_token_key(self.simulation)
+        self.key_file = folder / "broker.pub"
+        self.key_file.write_text(f"{self.broker.verifier}\n")
+        self.api_key = add_key(folder / "api-keys.toml", "alice")
+        self._rules = [self._rule_for(Boot(self, tee=tee)) for tee in ("tdx", "snp")]
+        self.policy = self.policy_with()
+
+    def _rule_for(self, boot):
+        now = int(time.time())
+        claims = verify_bundle(boot.publish().bundle, self.simulation.roots, at=now)
+        return rule_table(
+            propose_rule(boot.identity, claims, customer=None, workload="trust-guest-root", at=now)
+        )
+
+    def policy_with(self, **fields):
+        path = self.folder / f"policy-{secrets.token_hex(4)}.toml"
+        roots, rules = self.simulation.roots.model_dump(mode="json"), [rule | fields for rule in self._rules]
+        path.write_text(tomlkit.dumps({"version": 1, "test_roots": roots, "allow": rules}))
+        return path
+
+    def endorse(self, attestation, at):
+        issued, gpu = datetime.fromtimestamp(at, UTC), attestation.evidence.gpu
+        claims = [nras.device_claims(device, gpu.arch) for device in gpu.devices]
+        response = nras.mint_response(self._token_key, attestation.gpu_nonce, claims, issued=issued)
+        answer = NrasAnswer(response=response, jwks=compact_json({"keys": [self._token_key.jwk]}))
+        if attestation.evidence.cpu.tee == "snp":
+            return Endorsements(snp=kds.mint_certificates(self.simulation, issued=issued), nras=answer)
+        return Endorsements(tdx=pcs.mint_collateral(self.simulation, issued=issued), nras=answer)
+
+    @contextmanager
+    def replica(self, *, port=None, age=0, lease=DAY, gateway=None, **stated):
+        """A serving gateway. `renew` takes the arguments of `Boot.publish`."""
+        boot, (free, metrics_port) = Boot(self, **stated), free_ports(2)
+        status = Status(MODEL, boot.identity.model, simulated=True, stage=Stage.SERVING)
+        status.upstream, status.lease_ends = Upstream(self.engine.url, None), lease_clock() + DAY
+
+        def renew(**terms):
+            published = boot.publish(**terms)
+            status.attestation_document, status.bundle_digest = published.to_json(), published.bundle.digest
+            digest = published.bundle.identity_digest
+            status.prover = Prover(digest, boot.signer, boot.body_key, boot.hardware.cpu_evidence)
+
+        renew(age=age, lease=lease)
+        addresses = {"host": "127.0.0.1", "port": port or free, "metrics_host": "127.0.0.1"}
+        settings = {"api_keys": self.folder / "api-keys.toml", "metrics_port": metrics_port, **addresses}
+        config = GatewayConfig(**settings, **(gateway or {}))
+        running = Gateway(config, status, tls_context(boot.tls.certificate_pem, boot.tls.key_pem))
+        self._submit(running.start()).result()
+
+        def stop():
+            self._submit(running.stop()).result()
+
+        try:
+            url = f"https://127.0.0.1:{config.port}"
+            yield SimpleNamespace(url=url, port=config.port, boot=boot, status=status, renew=renew, stop=stop)
+        finally:
+            stop()
+
+
+@contextmanager
+def running_fleet(folder, **options):
+    with paced_engine() as engine, background_loop() as submit:
+        yield Fleet(folder, engine, submit, **options)
+
+
+@dataclass
+class Middleman:
+    """Ends TLS on its own key, passes each request to the next of `urls`, and keeps all that it sees."""
+
+    urls: list
+    alter: object = None  # changes the status, headers or body of an answer to a POST
+    keep_alive: bool = True
+    seen: list = field(default_factory=list)
+    url: str = ""
+    ca_cert: object = None
+
+    def saw(self, text):
+        return text in repr(self.seen)
+
+    async def __call__(self, scope, receive, send):
+        body, more = b"", True
+        while more:
+            message = await receive()
+            body, more = body + message.get("body", b""), message.get("more_body")
+        url = self.urls[len(self.seen) % len(self.urls)] + scope["path"]
+        self.seen.append(SimpleNamespace(path=scope["path"], headers=scope["headers"], body=body))
+        headers = [(name, value) for name, value in scope["headers"] if name != b"transfer-encoding"]
+        async with httpx2.AsyncClient(verify=False, trust_env=False, timeout=30) as http:
+            query = scope["query_string"].decode()
+            got = await http.request(scope["method"], url, params=query, headers=headers, content=body)
+        kept = {name: got.headers[name] for name in got.headers if name not in _PER_HOP}
+        answer = SimpleNamespace(status=got.status_code, headers=kept, body=got.content)
+        if not self.keep_alive:
+            kept["connection"] = "close"
+        if self.alter and scope["method"] == "POST":
+            self.alter(answer)
+        headers = [(name.encode(), value.encode()) for name, value in answer.headers.items()]
+        await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+        await send({"type": "http.response.body", "body": answer.body})
+
+
+_PER_HOP = ("content-length", "transfer-encoding", "date", "connection")
+
+
+@contextmanager
+def middleman(folder, *replicas, alter=None, tls=None):
+    """With a replica's own `tls`, it stands for a server that misbehaves."""
+    tls, app = tls or self_signed("middleman", []), Middleman([each.url for each in replicas], alter)
+    with listening(app, tls=tls_context(tls.certificate_pem, tls.key_pem)) as (listener, _):
+        app.url, app.ca_cert = f"https://127.0.0.1:{listener.port}", folder / f"{listener.port}.crt"
+        app.ca_cert.write_bytes(tls.certificate_pem)
+        yield app
+
+
+def _is_open(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+        return True
+
+
+@contextmanager
+def haproxy(folder, *replicas, ends_tls=False):
+    """Round robin with no health checks: by connection, or by request if it `ends_tls`."""
+    (port,), tls = free_ports(1), self_signed("haproxy", [])
+    pem, ca_cert, config = (folder / f"haproxy-{port}.{suffix}" for suffix in ("pem", "crt", "cfg"))
+    pem.write_bytes(tls.certificate_pem + tls.key_pem)
+    ca_cert.write_bytes(tls.certificate_pem)
+    mode, front, back = ("http", f"ssl crt {pem}", "ssl verify none") if ends_tls else ("tcp", "", "")
+    lines = [
+        *("global", "maxconn 200", "nbthread 1", "listen replicas", f"mode {mode}", "balance roundrobin"),
+        *("retries 0", "timeout connect 10s", "timeout client 60s", "timeout server 60s"),
+        f"bind 127.0.0.1:{port} {front}",
+        *(f"server s{each.port} 127.0.0.1:{each.port} {back}" for each in replicas),
+    ]
+    config.write_text("\n".join(lines) + "\n")
+    with ExitStack() as stack:
+        process = stack.enter_context(subprocess.Popen([needs.program("haproxy"), "-db", "-f", config]))
+        stack.callback(process.kill)
+        eventually(partial(_is_open, port), 30)
+        yield SimpleNamespace(url=f"https://127.0.0.1:{port}", ca_cert=ca_cert)
