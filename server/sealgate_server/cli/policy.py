@@ -91,6 +91,20 @@ def check(
     raise typer.Exit(code)
 
 
+@app.command("init-data")
+def init_data(
+    file: Annotated[
+        Path,
+        typer.Argument(help="Rendered manifests, the annotation's value or the TOML; - for standard input."),
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Print the policy's lines for a pod's Confidential Containers init-data, and what it fixes."""
+    from sealgate_server.cli.policy_init_data import show_init_data
+
+    show_init_data(file, as_json=as_json)
+
+
 def _broker(config: Path | None) -> "BrokerConfig | None":
     from sealgate.documents.parsing import load_toml
     from sealgate_server.config.broker import BrokerConfig
