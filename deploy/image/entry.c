@@ -24,7 +24,8 @@ static char *const FIXED[] = {
     "PATH=/opt/sealgate/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "LANG=C.UTF-8",
     "HOME=/nonexistent", /* libraries take settings from files there */
-    "HF_HUB_CACHE=/var/lib/sealgate/huggingface",
+    "HF_HOME=/var/lib/sealgate/huggingface",
+    "HF_TOKEN_PATH=/nonexistent/token", /* on the volume, it could be a link to any file */
 };
 
 /* None of these chooses code, or names a file that is sent anywhere. docs/containers.md has the reasons. */
@@ -36,6 +37,7 @@ static const char *const INHERITED[] = {
     "HF_HUB_DOWNLOAD_TIMEOUT=*", "HF_HUB_ETAG_TIMEOUT=*",
     "AWS_ACCESS_KEY_ID=*", "AWS_SECRET_ACCESS_KEY=*", "AWS_SESSION_TOKEN=*",
     "AWS_REGION=*", "AWS_DEFAULT_REGION=*", "AWS_ENDPOINT_URL=*", "AWS_ENDPOINT_URL_S3=*",
+    "AWS_SKIP_SIGNATURE=*", "AWS_VIRTUAL_HOSTED_STYLE_REQUEST=*",
     "SEALGATE_*",
     "TERM=*", "COLUMNS=*", "NO_COLOR=*",
 };

@@ -6,6 +6,7 @@ umask 022
 cd "$(dirname "$0")/../.."
 prefix=/opt/sealgate
 python=$prefix/venv/bin/python
+# The system's CAs, so that a base image can add that of a proxy.
 export UV_SYSTEM_CERTS=1 UV_PYTHON_DOWNLOADS=never
 
 compile() {
@@ -18,12 +19,12 @@ entry_point() {
     compile healthcheck "\"$prefix/healthcheck.py\""
 }
 
-dependencies() {
+locked_packages() {
     # In SGLang's image, python3 is that of its virtual environment. We want the one below it.
     base=$(readlink -f "$(command -v python3)")
     uv=$("$base" -I -c 'import runpy; print(runpy.run_path("run")["locked_uv"]())')
     UV_PROJECT_ENVIRONMENT=$prefix/venv "$uv" sync --python "$base" --frozen --no-config --no-dev \
-        --no-build --no-install-project --link-mode copy --compile-bytecode
+        --no-build --no-install-project --link-mode copy --compile-bytecode "$@"
 }
 
 # Copied, because building a wheel would fetch a build backend that no lock covers.
@@ -38,12 +39,17 @@ sealgate() {
     cp --no-preserve=mode deploy/image/healthcheck.py $prefix/
 }
 
+nvidia_sdk() {
+    locked_packages --inexact # uv too, which only this step needs
+    $python -I -m sealgate_server evidence install-sdk
+}
+
 for step; do
     case $step in
         entry-point) entry_point ;;
-        dependencies) dependencies ;;
+        dependencies) locked_packages --no-install-package uv ;;
         sealgate) sealgate ;;
-        nvidia-sdk) $python -I -m sealgate_server evidence install-sdk ;;
+        nvidia-sdk) nvidia_sdk ;;
         *) echo "Error: there is no step $step" >&2 && exit 2 ;;
     esac
 done

@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from uv import find_uv_bin
-
 from sealgate.documents.files import write_file
 from sealgate.errors import SealgateError
 
@@ -131,6 +129,17 @@ class LockedEnvironment:
         if found := shared or ours:
             return str(found[0])
         return f">=3.{minors.start},<3.{minors.stop}"  # uv finds or downloads one
+
+
+def find_uv_bin() -> str:
+    try:
+        import uv
+    except ModuleNotFoundError:
+        raise SealgateError(
+            "installing needs uv, which the broker's image leaves out",
+            next_step="Use the server's image, or install Sealgate with pip.",
+        ) from None
+    return uv.find_uv_bin()
 
 
 def open_to_all(path: Path) -> bool:

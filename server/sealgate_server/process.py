@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def keep_memory_private() -> None:
     """No core dump, and no ptrace or /proc/PID/mem for other processes of our user."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # The kernel ignores that limit if it pipes dumps to a program. This empties them, the engine's too.
+    with suppress(OSError):  # not Linux, or done before
+        Path("/proc/self/coredump_filter").write_text("0")
     if sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0) != 0:
         raise SealgateError("cannot mark the process as not dumpable")
 
