@@ -28,7 +28,7 @@ class HandOver:
     ) -> None:
         self._size, self._read_from, self._send = size, read_from, send
         self._heard = deque([last_heard], maxlen=_MEMORY)
-        self._behind = last_heard if last_heard < size else None  # where the shortest known copy ends
+        self._behind = last_heard if last_heard < size else None  # where one shorter copy ends
 
     async def _upload(self, upload: LogLines) -> int:
         held = await self._send(upload)
@@ -37,7 +37,7 @@ class HandOver:
         self._heard.append(held)
         if self._behind == upload.start and held == upload.start + len(upload.lines):
             self._behind = held if held < self._size else None
-        elif held < (self._size if self._behind is None else self._behind):
+        elif self._behind is None and held < self._size:
             self._behind = held
         return held
 
@@ -61,5 +61,6 @@ class HandOver:
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 misses = 0
                 while self._behind is not None and misses < _MEMORY:
-                    held = await self._upload(await self._read_from(self._behind))
-                    misses = misses + 1 if held >= self._size else 0
+                    start = self._behind
+                    await self._upload(await self._read_from(start))
+                    misses = misses + 1 if self._behind == start else 0

@@ -1,0 +1,137 @@
+"""Replicas of a site's broker, a balancer in front of them, and servers that hold a lease but no engine."""
+
+import asyncio
+import json
+import socket
+import subprocess
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, redirect_stdout
+from io import StringIO
+from types import SimpleNamespace
+
+import httpx2
+
+from sealgate_server.boot.attester import Attester
+from sealgate_server.boot.broker_client import BrokerClient, read_token
+from sealgate_server.boot.grantor import BrokerGrantor
+from sealgate_server.boot.identity import make_keys
+from sealgate_server.boot.journal import Journal
+from sealgate_server.broker.service import running_broker
+from sealgate_server.cli import broker as commands
+from sealgate_server.demo.setup import free_ports
+from sealgate_server.serve import hardware_for
+from sealgate_server.status import Stage, Status, lease_clock
+from tests.support import needs
+from tests.support.gateway import background_loop, eventually
+
+
+def broker_command(site, *arguments):
+    """The JSON that `sealgate broker ...` prints, run in this process. Its error is raised."""
+    with redirect_stdout(StringIO()) as output:
+        config = ["--config", str(site.layout.broker_config)]
+        commands.app([*map(str, arguments), *config, "--json"], standalone_mode=False)
+    return json.loads(output.getvalue())
+
+
+@contextmanager
+def replica(site, name, **changes):
+    """In plain HTTP, on ports of its own."""
+    port, metrics_port = free_ports(2)
+    fields = {"replica": name, "port": port, "metrics_port": metrics_port, "tls": None, **changes}
+    config = site.broker_config.model_copy(update=fields)
+    with background_loop() as submit:
+        context = running_broker(config)
+        submit(context.__aenter__()).result()
+        try:
+            yield SimpleNamespace(
+                port=port,
+                url=f"http://127.0.0.1:{port}",
+                metrics_url=f"http://127.0.0.1:{metrics_port}",
+                folder=config.log_dir / name,
+            )
+        finally:
+            submit(context.__aexit__(None, None, None)).result()
+
+
+def readiness(url):
+    response = httpx2.get(f"{url}/readyz", trust_env=False)
+    return response.status_code, response.json()["problems"]
+
+
+def metric(url, series):
+    lines = httpx2.get(f"{url}/metrics", trust_env=False).text.splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(series))
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def balancer(folder, mode, ports):
+    """HAProxy in strict turns, with no health checks and no retries of its own."""
+    (port,) = free_ports(1)
+    lines = [
+        "global",
+        "nbthread 1",
+        "maxconn 100",
+        "listen brokers",
+        f"mode {mode}",
+        f"bind 127.0.0.1:{port}",
+    ]
+    lines += [
+        "balance roundrobin",
+        "retries 0",
+        *(f"timeout {each} 60s" for each in ("connect", "client", "server")),
+    ]
+    lines += [f"server s{each} 127.0.0.1:{each}" for each in ports]
+    (config := folder / f"haproxy-{port}.cfg").write_text("\n".join(lines) + "\n")
+    with subprocess.Popen([needs.program("haproxy"), "-db", "-f", config]) as child:
+        try:
+            eventually(lambda: is_listening(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            child.terminate()
+
+
+class LeaseHolder:
+    def __init__(self, journal, status, client, attester):
+        self.journal, self._status, self._client = journal, status, client
+        self._grantor = BrokerGrantor(attester, journal)
+
+    def point_at(self, url):
+        """As a change in DNS would."""
+        self._client._urls = [url]
+
+    async def renew(self):
+        """The ids of the failed checks. It connects anew, as after a real renewal interval."""
+        await self._client.aclose()
+        return [failure.id for failure in (await self._grantor.decide(lease_clock())).failures]
+
+    async def serve(self, intervals):
+        for _ in range(intervals):
+            self._status.requests["tenant"] += 1
+            await self.journal.record_requests()
+
+    async def stop(self):
+        await self._client.aclose()
+        self.journal.enter(Stage.STOPPING)
+        await asyncio.wait_for(self._grantor.hand_over_log(), 30)
+
+    def log(self):
+        return (self.journal.folder / "records.jsonl").read_bytes()
+
+    def copy_at(self, broker):
+        path = broker.folder / "default" / "servers" / self.journal.folder.name / "records.jsonl"
+        return path.read_bytes() if path.exists() else b""
+
+
+@asynccontextmanager
+async def lease_holder(site, folder, url, *fallback_urls):
+    config = site.server_config
+    link = config.broker.model_copy(update={"url": url, "fallback_urls": fallback_urls})
+    keys, token = make_keys(config, site.digest), read_token(link.token_file)
+    status = Status("tiny", site.digest, simulated=True)
+    async with aclosing(BrokerClient(link, token)) as client:
+        with closing(Journal(folder, keys, status, tenant_secret=token.encode(), began=0)) as journal:
+            yield LeaseHolder(journal, status, client, Attester(keys, hardware_for(config), client))
