@@ -1,12 +1,16 @@
 import site
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from sealgate.endorse import VendorConfig
+from sealgate.sealed.urls import ModelUrl
 from sealgate_server.boot.identity import unsafe_settings
+from sealgate_server.config import hardware as hardware_config
 from sealgate_server.config.engine import EngineConfig
 from sealgate_server.config.hardware import HardwareConfig
+from sealgate_server.config.model import HubModel
 
 
 def stated(environment=None, *, model=None, vendors=None, **hardware):
@@ -47,3 +51,48 @@ def test_a_user_site_folder_counts_if_python_reads_it(enabled, folder, listed, t
     monkeypatch.setattr(site, "ENABLE_USER_SITE", enabled)
     monkeypatch.setattr(site, "USER_SITE", str(tmp_path / folder))
     assert ("python.user_site" in stated()) == listed
+
+
+@pytest.mark.parametrize("key", ["nras_service_key_file", "cache_dir"])
+def test_vendor_settings_that_send_or_remove_files(key):
+    assert stated(vendors={key: "/elsewhere"}) == stated() | {f"vendors.{key}": "/elsewhere"}
+
+
+@pytest.mark.parametrize("name", ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_container_authorization_token_file"])
+def test_a_token_file_is_stated_for_s3_and_credentials_never_are(name):
+    environment = {name: "/token", "AWS_SECRET_ACCESS_KEY": "x", "AWS_SESSION_TOKEN": "x"}
+    assert stated(environment, model=ModelUrl.parse("s3://a")) == stated() | {f"env.{name}": "/token"}
+    assert stated(environment) == stated()
+
+
+def test_a_mirror_of_the_hub_is_stated_without_its_password():
+    environment = {"HF_ENDPOINT": "https://me:hush@127.0.0.1", "HF_TOKEN": "x", "HF_HOME": "/x"}
+    expected = stated() | {"env.HF_ENDPOINT": "https://127.0.0.1"}
+    assert stated(environment, model=HubModel("a/b", "c" * 40)) == expected
+
+
+@pytest.fixture
+def configfs(monkeypatch):
+    """Only a folder of a real configfs is harmless. procfs, which every machine has, plays its part."""
+    monkeypatch.setattr(hardware_config, "CONFIGFS", 0x9FA0)
+    return Path("/proc/sys")
+
+
+def test_tsm_dir_is_judged_by_its_file_system(configfs, tmp_path):
+    assert stated(tsm_dir=configfs) == stated()
+    (tmp_path / "link").symlink_to(configfs)
+    for folder in (tmp_path, tmp_path / "link", tmp_path / "link" / "kernel"):
+        assert "hardware.tsm_dir" in stated(tsm_dir=folder)
+
+
+def test_a_containers_mounts_are_found_and_harmless(configfs, tmp_path, monkeypatch):
+    before = stated()
+    monkeypatch.setattr(hardware_config, "TSM_DIR", tmp_path / "no tsm")
+    monkeypatch.setattr(hardware_config, "EVENT_LOG", tmp_path / "hidden")
+    monkeypatch.setattr(hardware_config, "MOUNTED_EVENT_LOG", tmp_path / "ccel")
+    monkeypatch.setattr(hardware_config, "MOUNTED_TSM_DIR", tmp_path)
+    assert (HardwareConfig().tsm_dir.name, HardwareConfig().event_log.name) == ("no tsm", "hidden")
+    (tmp_path / "ccel").touch()
+    monkeypatch.setattr(hardware_config, "MOUNTED_TSM_DIR", configfs)
+    assert (HardwareConfig().tsm_dir, HardwareConfig().event_log) == (configfs, tmp_path / "ccel")
+    assert stated() == before

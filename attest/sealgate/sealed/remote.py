@@ -1,5 +1,6 @@
 """A sealed model in S3 or behind HTTPS, streamed with retries that resume at the byte reached."""
 
+import os
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from sealgate import __version__
 from sealgate.documents.files import read_text
 from sealgate.errors import InputError
 from sealgate.sealed.remote_errors import http_status, trouble_from
+from sealgate.sealed.s3_variables import tidy_s3_variables
 from sealgate.sealed.stores import KeepGoing, StoredFile
 from sealgate.sealed.urls import ModelUrl
 from sealgate.sealed.workers import default_threads
@@ -48,6 +50,8 @@ class RemoteStore:
             "timeout": timedelta(days=7),  # the default of 30 s is for the whole body
             "allow_http": url.scheme == "s3",  # the endpoint's scheme decides
         }
+        if ca_file is None and url.scheme == "s3" and (bundle := os.environ.get("AWS_CA_BUNDLE", "").strip()):
+            ca_file = Path(bundle)
         if ca_file is not None:
             client["root_certificate"] = _read_certificates(ca_file)
         # The library's own retries resume only with an ETag, and cannot be interrupted.
@@ -55,9 +59,10 @@ class RemoteStore:
         self._client: S3Store | HTTPStore
         try:
             if url.scheme == "s3":
-                options |= {
-                    name: value for name, value in (("endpoint", endpoint), ("region", region)) if value
-                }
+                tidy_s3_variables()
+                # Under both names, or AWS_ENDPOINT_URL_S3 would win over the setting.
+                given = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "region": region}
+                options |= {name: value for name, value in given.items() if value}
                 self._client = S3Store(url.host, prefix=url.path or None, **options)
             else:
                 self._client = HTTPStore(f"{url}?{url.query}" if url.query else str(url), **options)

@@ -29,7 +29,11 @@ def _split(text: str) -> SplitResult:
 
 def checked_endpoint(text: str) -> str:
     parts = _split(text) if is_url(text) else None
-    if parts is None or parts.scheme not in ("http", "https") or re.search(r"[?# ]", text.strip()):
+    if (
+        parts is None
+        or parts.scheme not in ("http", "https")
+        or re.search(r"[^\w.:/\[\]%~-]", text.strip(), re.A)
+    ):
         raise ValueError('must be a URL such as "https://s3.example.com:9000", with no query')
     return parts.geturl().rstrip("/")
 

@@ -82,6 +82,7 @@ async def await_model(config: ServerConfig, status: Status) -> Model:
     """Waits out a store or hub that is down, and shows why in `status`. Any other failure is raised."""
     backoff = Backoff(longest=_LONGEST_RETRY_SECONDS)
     while True:
+        status.stage = Stage.STARTING
         try:
             model = await _fetch(config)
         except CouldNotCheck as error:
@@ -90,7 +91,7 @@ async def await_model(config: ServerConfig, status: Status) -> Model:
             _log.error("model not fetched", extra={"fields": error_fields(error)})
             await asyncio.sleep(backoff.next_delay())
         else:
-            status.stage, status.error = Stage.STARTING, None
+            status.error = None
             return model
 
 

@@ -1,0 +1,91 @@
+"""Where `model` may point, and a server whose model is in object storage."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomlkit
+
+from sealgate.documents.parsing import parse_toml
+from sealgate.errors import InputError
+from sealgate.sealed import remote
+from sealgate_server.baseline import BaselineConfig
+from sealgate_server.config.model import HubModel
+from sealgate_server.config.server import ServerConfig
+from sealgate_server.doctor import examine
+from tests.support.fake_sglang import write_fake_sglang
+from tests.support.object_stores import https_files, use_only
+from tests.support.site import Site, editing
+
+COMMIT = "0123456789abcdef" * 2 + "01234567"
+COMMON = tomllib.loads("""
+version = 1
+state_dir = "state"
+gateway.api_keys = "keys.toml"
+engine.served_name = "m"
+""")
+PUBLIC = {"public": {"policy": "policy.toml"}}
+
+
+@pytest.fixture(scope="module")
+def sealed(tmp_path_factory):
+    config = Site(tmp_path_factory.mktemp("site"), approved=False).layout.server_config
+    return {"broker": tomllib.loads(config.read_text())["broker"]}
+
+
+def parsed(kind=ServerConfig, **settings):
+    return parse_toml(kind, tomlkit.dumps(COMMON | settings), Path("/etc/server.toml"))
+
+
+def test_what_model_means(sealed):
+    assert parsed(model=f" a/b@{COMMIT.upper()} ", **PUBLIC).model == HubModel("a/b", COMMIT)
+    assert parsed(model="a/b", **PUBLIC).model == Path("/etc/a/b")
+    assert parsed(model="./a/b@c", **PUBLIC).model == Path("/etc/a/b@c")
+    assert parsed(model="a/b@c", **sealed).model == Path("/etc/a/b@c")
+    signed = parsed(model="https://127.0.0.1/m/?sig=hush ", **sealed)
+    assert str(signed.model) == "https://127.0.0.1/m" and "hush" not in repr(signed)
+    assert parsed(BaselineConfig, model=f"a/b@{COMMIT}", **PUBLIC).engine.served_name == "m"
+
+
+@pytest.mark.parametrize(
+    ("tables", "settings", "said"),
+    [
+        ("public", {"model": "a/b@main"}, "`main` is no commit hash.*init --public a/b@main"),
+        ("public", {"model": f"a/b@{COMMIT[:7]}"}, "all 40 hex digits"),
+        ("public", {"model": "s3://a/b"}, "not a URL"),
+        ("public", {"vendors": {}, "simulate": {"dir": "s"}}, "keep one"),
+        ("public", {"model": 5}, "text in quotes"),
+        ("", {}, r"needs \[broker\], and a plain one \[public\]"),
+        ("public broker", {}, "keep one"),
+        ("broker", {"vendors": {}}, "is for a public model"),
+        ("broker", {"storage": {"region": "x"}}, r"\[storage\] is for"),
+        ("broker", {"model": "s3://a", "storage": {"endpoint": "host:9000"}}, "must be a URL"),
+        ("broker", {"model": "s3://a", "storage": {"regoin": "x"}}, "did you mean `region`"),
+    ],
+)
+def test_mistakes(sealed, tables, settings, said):
+    chosen = {name: (PUBLIC | sealed)[name] for name in tables.split()}
+    with pytest.raises(InputError, match=said):
+        parsed(**{"model": "m"} | chosen | settings)
+
+
+def test_a_server_waits_for_its_store_and_says_why(tmp_path, monkeypatch, caplog):
+    use_only(monkeypatch, {})
+    monkeypatch.setattr(remote, "PAUSES", ())
+    site = Site(tmp_path, engine={"python": str(write_fake_sglang(tmp_path / "engine"))})
+    with https_files(site.server_config.model.rename(tmp_path / "uploaded")) as store:
+        with editing(site.layout.server_config) as config:
+            config.update(model=f"{store.url}?sig=hush", storage={"ca_file": str(store.ca_file)})
+        store.status = lambda name: 503
+        with site.server():  # and it stops when told to, with nothing attested
+            site.wait_until(lambda state: state.checks == ["model.store-unreachable"])
+        with site.broker(), site.server():
+            site.wait_until(lambda state: state.checks == ["model.store-unreachable"])
+            assert not site.decisions()
+            store.status = lambda name: None if name == "manifest.json" else 403
+            site.wait_until(lambda state: state.checks == ["model.store-denied"])
+            store.status = lambda name: None
+            site.wait_until(lambda state: state.ready, 60)
+            assert site.chat().status_code == 200
+            assert site.digest in dict(examine(site.layout.server_config).findings)["model"].message
+    assert "hush" not in f"{[vars(record) for record in caplog.records]} {site.server_records()}"
