@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -139,6 +140,21 @@ def test_the_proxy_does_not_start_for_a_refused_server(fleet, replica, run):
     assert (code, "identity.other-model" in text) == (4, True)
 
 
+def test_the_proxy_starts_before_its_server_is_ready(fleet, run, monkeypatch):
+    served = []
+
+    async def serve(server, settings, address, announce):
+        served.append(address)
+
+    monkeypatch.setattr(_link, "_PAUSES", ())
+    monkeypatch.setattr("sealgate_server.proxy.serve_proxy", serve)
+    with fleet.replica() as replica:
+        replica.status.attestation_document = None
+        code, text = run("proxy", replica.url, "--policy", fleet.policy)
+    assert (code, served) == (0, [("127.0.0.1", 8080)])
+    assert "connection.not-ready" in text and SIMULATED_NOTICE in text
+
+
 def keep_receipts(url, api_key, folder, model=HELLO["model"], **trust):
     http = VerifyingClient(receipts=folder, **trust)
     with openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, http_client=http, timeout=30) as client:
@@ -164,11 +180,14 @@ def test_receipts_verify_with_no_server_after_everything_has_expired(fleet, run,
     assert [each["verdict"] for each in found["receipts"]] == ["not-genuine", "ok"]
 
 
-def test_a_receipt_leads_to_the_logged_decision_that_released_the_key(fleet, replica, run, tmp_path):
+def test_a_receipt_leads_to_the_logged_decision_that_released_the_key(fleet, run, tmp_path):
     site = Site(tmp_path, engine={"url": fleet.engine.url})
-    with site.broker(), site.server():
-        site.wait_until(lambda state: state.ready, 60)
-        keep_receipts(site.url, site.api_key, tmp_path / "kept", "tiny", policy=site.client_policy)
+    with site.broker():
+        site.ask(site.attestation()[1])  # another boot
+        shutil.copytree(site.broker_config.log_dir, tmp_path / "earlier")
+        with site.server():
+            site.wait_until(lambda state: state.ready, 60)
+            keep_receipts(site.url, site.api_key, tmp_path / "kept", "tiny", policy=site.client_policy)
     logs = "--logs", site.broker_config.log_dir, "--json"
     code, found = run("receipt", "verify", tmp_path / "kept", "--policy", site.client_policy, *logs)
     assert (code, len(found["receipts"])) == (0, 2)
@@ -178,7 +197,6 @@ def test_a_receipt_leads_to_the_logged_decision_that_released_the_key(fleet, rep
     assert (record["outcome"], record["model"]) == ("granted", site.digest)
     assert record["identity_digest"] == receipt["identity_digest"]
 
-    with fleet.replica(broker_key=None) as public:
-        unlogged = keep_receipts(public.url, fleet.api_key, tmp_path / "other", policy=fleet.policy)
-    assert run("receipt", "verify", *unlogged, "--policy", fleet.policy)[0] == 0
-    assert run("receipt", "verify", *unlogged, "--policy", fleet.policy, *logs)[0] != 0
+    earlier = "--logs", tmp_path / "earlier", "--json"
+    by_key = "--key", site.layout.broker_key, "--allow-simulated"
+    assert failed(run("receipt", "verify", tmp_path / "kept", *by_key, *earlier))[1] == "audit.no-boot"

@@ -220,10 +220,11 @@ def test_a_stream_that_ends_cleanly_without_its_terminal_event_raises(replica, c
 
 
 @pytest.mark.parametrize("route", ["chat", "responses"])
-def test_the_servers_own_error_event_comes_through(fleet, replica, connect, route):
+def test_the_servers_own_error_event_comes_through(fleet, replica, connect, route, tmp_path):
     fleet.engine.fault = "cut"
-    with pytest.raises(openai.APIError, match="engine failed"):
-        connect(replica.url).stream(route)
+    for receipts in (None, tmp_path):
+        with pytest.raises(openai.APIError, match="engine failed"):
+            connect(replica.url, receipts=receipts).stream(route)
 
 
 def test_events_pass_whole_however_they_are_split_and_text_cannot_end_a_stream():

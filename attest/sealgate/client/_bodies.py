@@ -47,6 +47,7 @@ class WholeEvents:
     """
 
     def __init__(self) -> None:
+        self.failed = False  # it ends in an error event
         self._held = bytearray()
         self._ended = False
 
@@ -58,8 +59,9 @@ class WholeEvents:
                 return b""
             data = bytes(self._held[: found + len(_EVENT_END)])
             del self._held[: len(data)]
-        if not _TERMINAL.search(b"\n" + data):
+        if not (terminal := _TERMINAL.search(b"\n" + data)):
             return data
+        self.failed = b"error" in terminal[0]
         self._ended, self._held = True, bytearray(data) + self._held
         return b""
 

@@ -107,6 +107,8 @@ class Call:
         last = self._events.finish()
         if self._reader:
             self._reader.finish()
+        if self._events.failed:  # a broken stream gets no receipt, and the server's error says more
+            self._checker = None
         return last
 
     @property

@@ -131,7 +131,7 @@ def _for_a_caller(failure: Failure) -> Failure:
     """Some next steps are for whoever runs a broker."""
     if failure.id == EXPIRED.id:
         return replace(failure, next_step="If you still trust this server, move `expires` in your policy.")
-    if failure.kind is Kind.NOT_ALLOWED and "sealgate broker" in failure.next_step:
+    if failure.kind is Kind.NOT_ALLOWED and "approve" in failure.next_step:
         return replace(failure, next_step=_YOUR_POLICY)
     return failure
 
