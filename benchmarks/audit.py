@@ -107,7 +107,8 @@ def main():
     parser.add_argument("--audit", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.audit:
-        return audit_here(options.audit, options.workers)
+        audit_here(options.audit, options.workers)
+        return
     if options.renewals < 8:
         parser.error("--renewals must be at least 8")
     sizes = [options.renewals // share for share in SHARES]
@@ -128,9 +129,8 @@ def main():
             f"{size:8,}  {runs[-1][2]:10.1f}  {seconds:7.1f}  {each * 1e3:7.1f}  {ratio:16.2f}  {memory:7.0f}"
         )
     (least, least_memory, _), (most, most_memory, disk) = runs[0], runs[-1]
-    print(
-        f"{SHARES[0]} times the renewals: {most / least:.2f} x the time, {most_memory / least_memory:.2f} x the memory"
-    )
+    growth = f"{most / least:.2f} x the time, {most_memory / least_memory:.2f} x the memory"
+    print(f"{SHARES[0]} times the renewals: {growth}")
     alone, _ = timed_audit(options.dir / str(sizes[0]), 1)
     print(f"{options.workers} workers are {alone / least:.2f} x as fast as one")
     print(f"A quarter: {disk * QUARTER / sizes[-1]:.0f} MB on disk (target: under {TARGET_MB})")

@@ -88,7 +88,7 @@ class History:
         """The texts of the policy and the revocations, and what they parse as."""
         state = repr((customer, self.rules, self.revocations))
         if state not in self._parsed:
-            entries = [each for each in self.revocations if each["customer"] == customer or not self.narrowed]
+            entries = [each for each in self.revocations if not self.narrowed or each["customer"] == customer]
             policy, revoked = self.policy_text(customer), tomlkit.dumps({"version": 1, "revoke": entries})
             parsed = parse_toml(Policy, policy, self.folder), parse_toml(Revocations, revoked, self.folder)
             self._parsed[state] = {"policy": policy.encode(), "revocations": revoked.encode()}, *parsed

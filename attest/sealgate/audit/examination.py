@@ -121,7 +121,7 @@ class Examination:
             return
         for log, line, bundle, workload in self._index.execute(
             "SELECT s.log, s.line, bundle, workload FROM sightings s JOIN records r USING (size, root)"
-            " WHERE origin = ? AND s.size = ? AND r.log = ? AND bundle IS NOT NULL",
+            " WHERE origin = ? AND s.size = ? AND r.log = ? AND bundle IS NOT NULL AND s.gist = r.gist",
             (event.log.origin, event.index + 1, read.number),
         ):
             if (bundle, workload) != (replay.bundle_digest, replay.rule.workload):

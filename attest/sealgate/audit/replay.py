@@ -23,6 +23,7 @@ from sealgate.protocol.identity import Identity, parse_identity
 from sealgate.protocol.records import Decision
 
 _BROKERS_OWN_CAUSES = "broker."  # a stale challenge, a missing key, unreadable revocations
+_KNOWN_PARTS = {"identity", "evidence", "event_log", "policy", "revocations"}
 _CACHED_PARTS = 32
 
 
@@ -42,8 +43,8 @@ def _is_endorsed(bundle: Bundle) -> bool:
     return bool((vendors.tdx or vendors.snp) and (vendors.nras or vendors.rims or not (gpu and gpu.devices)))
 
 
-def _has_outside_cause(decision: Decision, bundle: Bundle) -> bool:
-    if _is_endorsed(bundle):
+def _has_outside_cause(decision: Decision, bundle: Bundle, found: tuple[Failure, ...]) -> bool:
+    if _is_endorsed(bundle) or any(failure.id == REVOKED.id for failure in found):
         return all(failure.id.startswith(_BROKERS_OWN_CAUSES) for failure in decision.failures)
     # Without the vendors' word no rule was looked at.
     return all(failure.kind is not Kind.NOT_ALLOWED for failure in decision.failures)
@@ -97,7 +98,10 @@ class Replayer:
             return Replay("contradicted", problems=(problem,))
         try:
             policy, revocations = self._rules(case.folder, parts["policy"], parts.get("revocations"))
-            bundle = stored_bundle(decision, BlobStore(case.folder))
+            bundle = stored_bundle(decision, blobs := BlobStore(case.folder))
+            for name in parts.keys() - _KNOWN_PARTS:
+                if not name.startswith("endorsements."):
+                    blobs.get(parts[name])
         except Refusal as error:
             return Replay("unchecked", parts["policy"], problems=error.failures)
         except (InputError, ValueError) as error:
@@ -131,7 +135,7 @@ class Replayer:
         problems = list(_contradictions(decision, bundle, identity, policy))
         if decision.outcome == "granted":
             problems += self._against_grant(decision, approval, replay.failures)
-        elif decision.outcome == "refused" and _has_outside_cause(decision, bundle):
+        elif decision.outcome == "refused" and _has_outside_cause(decision, bundle, replay.failures):
             replay = replace(replay, result="excused")
         else:
             problems += self._against_refusal(decision, replay.failures)

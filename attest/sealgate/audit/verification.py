@@ -14,7 +14,7 @@ from sealgate.audit.examination import Examination
 from sealgate.audit.index import ReadLog, new_index
 from sealgate.audit.reading import read_logs
 from sealgate.audit.reconciling import Reconciler
-from sealgate.audit.results import Audit, Findings, LogSummary, Period
+from sealgate.audit.results import Audit, Findings, LogSummary, Period, iso_time
 from sealgate.audit.sources import Sources
 from sealgate.errors import InputError, SealgateError
 from sealgate.log.notes import VerifierKey
@@ -35,7 +35,7 @@ class OpenLogs:
     reconciler: Reconciler
     examination: Examination
 
-    def result(self, *, allow_simulated: bool, earlier: Iterable[str] = ()) -> Audit:
+    def result(self, *, allow_simulated: bool, earlier: Sequence[str] = ()) -> Audit:
         logs = tuple(read.summary for read in self.reads)
         simulated = next((log for log in logs if log.simulated), None)
         if simulated is not None and not allow_simulated:
@@ -45,7 +45,10 @@ class OpenLogs:
             findings=self.findings.gravest_first(),
             finding_counts=self.findings.counts,
             logs=logs,
-            not_checked=(*self.reconciler.not_checked, *_limits(logs, replays["excused"], self.period)),
+            not_checked=(
+                *self.reconciler.not_checked,
+                *_limits(logs, replays["excused"], self.period, anchored=bool(earlier)),
+            ),
             period=self.period,
             replays=replays,
             checkpoints=latest_notes([*(read.note for read in self.reads if read.note), *earlier]),
@@ -84,15 +87,19 @@ def open_logs(
             ) from None
 
 
-def _limits(every_copy: Sequence[LogSummary], excused: int, period: Period) -> Iterator[str]:
+def _limits(
+    every_copy: Sequence[LogSummary], excused: int, period: Period, *, anchored: bool
+) -> Iterator[str]:
+    yield from (f"what follows the first bad line of {log.file}" for log in every_copy if log.damaged)
     logs = [log for log in every_copy if not log.duplicate]
-    for log in logs:
-        if log.damaged:
-            yield f"what follows the first bad line of {log.file}"
     if period != ALL_TIME:
         yield f"decisions and requests outside the period, which runs {period}"
     if any(log.excerpt for log in logs):
         yield "whether the archive omits a replica or a server that none of its records of the period names"
+        if not period.is_before(last := max(log.last_time or 0 for log in logs)):
+            yield f"whether the logs go on after {iso_time(last)}, where the archive's records end"
+    if not anchored and any(log.witnessed for log in logs):
+        yield "whether a log and its witness were rolled back together, which takes an earlier checkpoint"
     if any(log.public for log in logs):
         yield "whether a public model's unwitnessed logs are complete, and its own policy and clock sound"
     if not all(log.witnessed or log.public for log in logs):
@@ -127,7 +134,7 @@ def audit_logs(
         for event in logs.examination.events(broker_key, policy, workers):
             if on_event is not None:
                 on_event(event)
-        return logs.result(allow_simulated=allow_simulated, earlier=(saved.note for saved in earlier))
+        return logs.result(allow_simulated=allow_simulated, earlier=[saved.note for saved in earlier])
 
 
 def verify_logs(

@@ -7,10 +7,18 @@ from sealgate.protocol.bundle import Attestation, Bundle
 from sealgate.protocol.records import Decision
 
 _ENDORSEMENT = "endorsements."
+_EVENT_LOG = "event_log"
+
+
+def _with_event_log(evidence: Evidence, event_log: bytes | None) -> Evidence:
+    return evidence.model_copy(update={"cpu": evidence.cpu.model_copy(update={"event_log": event_log})})
 
 
 def bundle_parts(bundle: Bundle) -> dict[str, bytes]:
-    parts = {"identity": bundle.identity.encode(), "evidence": bundle.evidence.to_json()}
+    evidence = _with_event_log(bundle.evidence, None)
+    parts = {"identity": bundle.identity.encode(), "evidence": evidence.to_json()}
+    if bundle.evidence.cpu.event_log is not None:  # the same at each renewal, and up to a third of the size
+        parts[_EVENT_LOG] = bundle.evidence.cpu.event_log
     for name, endorsement in bundle.endorsements:
         if endorsement is not None:
             parts[_ENDORSEMENT + name] = endorsement.to_json()
@@ -28,9 +36,12 @@ def stored_bundle(decision: Decision, blobs: BlobStore) -> Bundle:
         for name, digest in decision.blobs.items()
         if name.startswith(_ENDORSEMENT)
     ]
+    evidence = parse_json(Evidence, blobs.get(decision.blobs["evidence"]), "stored evidence")
+    if _EVENT_LOG in decision.blobs:
+        evidence = _with_event_log(evidence, blobs.get(decision.blobs[_EVENT_LOG]))
     return Attestation(
         challenge=decision.challenge,
         server_random=decision.server_random,
         identity=blobs.get(decision.blobs["identity"]).decode(),
-        evidence=parse_json(Evidence, blobs.get(decision.blobs["evidence"]), "stored evidence"),
+        evidence=evidence,
     ).bundled(parse_json(Endorsements, b"{%s}" % b",".join(members), "stored endorsements"), decision.time)

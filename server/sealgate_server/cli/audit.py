@@ -19,6 +19,7 @@ from sealgate_server.cli.audit_options import (
     period_of,
     run_audit,
 )
+from sealgate_server.cli.audit_report import report
 from sealgate_server.cli.output import SIMULATED_NOTICE, JsonFlag, command_group, explain, note, print_json
 
 if TYPE_CHECKING:
@@ -109,6 +110,9 @@ def verify(
     _exit_for_findings(audit, as_json=as_json)
 
 
+app.command()(report)
+
+
 @app.command()
 def export(
     paths: Paths,
@@ -130,7 +134,7 @@ def export(
     from sealgate.audit.flat import flat_writer
     from sealgate.log.notes import VerifierKey
 
-    def report(records: int, whose: str | None, *, simulated: bool, **more: object) -> None:
+    def announce(records: int, whose: str | None, *, simulated: bool, **more: object) -> None:
         if as_json:
             facts = {"file": str(out), "format": export_format.value, "customer": whose, "records": records}
             print_json({**more, **facts, "simulated": simulated})
@@ -144,7 +148,7 @@ def export(
         done = export_archive(
             paths, broker_key, out, customer=customer, period=period, allow_simulated=allow_simulated
         )
-        report(done.records, done.customer, simulated=done.simulated)
+        announce(done.records, done.customer, simulated=done.simulated)
         return
 
     rows = 0
@@ -160,5 +164,5 @@ def export(
         audit = run_audit(paths, key, allow_simulated=allow_simulated, start=start, end=end, on_event=take)
         if customer is not None and all(log.customer != customer for log in audit.logs):
             raise InputError(f"these logs hold nothing of a customer `{printable(customer)}`")
-    report(rows, customer, **audit.as_dict())  # type: ignore[arg-type]
+    announce(rows, customer, **audit.as_dict())  # type: ignore[arg-type]
     _exit_for_findings(audit, as_json=as_json)

@@ -1,0 +1,61 @@
+"""Auditing a history, damaging its files, and running `sealgate audit` in this process."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+from typer.testing import CliRunner
+
+from sealgate.audit import audit_logs
+from sealgate.errors import SealgateError
+from sealgate_server.cli.audit import app
+
+
+def audit(history, *paths, **options):
+    return audit_logs(paths or [history.folder], history.key, allow_simulated=True, **options)
+
+
+def located(result):
+    return [(finding.failure.id, Path(finding.file).parent, finding.line) for finding in result.findings]
+
+
+def copied(history, folder):
+    """Files that a test may damage."""
+    shutil.copytree(history.folder, folder)
+    log_dir, ids = folder / "broker" / "log", [server.id for server in history.servers]
+    return SimpleNamespace(
+        folder=folder,
+        key=history.key,
+        log_dir=log_dir,
+        acme=log_dir / "main" / "acme",
+        own=[folder / "servers" / server for server in ids],
+        copy=lambda number, replica="main": log_dir / replica / "acme" / "servers" / ids[number],
+    )
+
+
+def lines_of(folder):
+    return (folder / "records.jsonl").read_bytes().splitlines(keepends=True)
+
+
+def records_of(folder):
+    return [json.loads(line)["record"] for line in lines_of(folder)]
+
+
+def rewrite(folder, change):
+    (folder / "records.jsonl").write_bytes(b"".join(change(lines_of(folder))))
+
+
+def roll_back(folder, records):
+    rewrite(folder, lambda lines: lines[:records])
+    (folder / "checkpoint").unlink(missing_ok=True)
+
+
+def run_command(*arguments):
+    """The exit code and all output. An error is given as its text."""
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    if isinstance(result.exception, SealgateError):
+        return result.exception.exit_code, f"{result.exception} {result.exception.next_step}"
+    if not isinstance(result.exception, SystemExit | None):
+        raise result.exception
+    return result.exit_code, result.output
