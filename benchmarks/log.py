@@ -64,7 +64,7 @@ def reopen_without_frontier(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=140_000, help="the large log; a quarter of one server")
+    parser.add_argument("--records", type=int, default=140_000, help="in the large log")
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--dir", type=Path)
     options = parser.parse_args()

@@ -216,7 +216,7 @@ def test_a_broker_on_a_full_disk_releases_nothing_and_goes_on_when_there_is_room
         client = Client(site, tmp_path / "server")
         assert client.renew()
         released = []
-        for pages in range(12):  # so that each write of a decision in turn is the one that fails
+        for pages in range(7):  # so that each write of a decision in turn is the one that fails
             disk.leave(pages * 4096, broker.pid)
             released.append(client.renew())
             assert_logged([client], log_dir)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sealgate.audit.checkpoints import claimed_checkpoint
 from sealgate.audit.events import Event, Replay
 from sealgate.audit.index import ReadLog
 from sealgate.audit.report.firmware import Firmware, firmware_in
@@ -17,8 +18,7 @@ from sealgate.protocol.records import Booted, Decision, Failed, Served, StageEnt
 class History:
     def __init__(self, reads: Sequence[ReadLog]) -> None:
         self._folders = {read.summary.folder: read.source.folder for read in reads}
-        logs = [read.summary for read in reads]
-        self._brokers = {(log.replica, log.customer) for log in logs if log.side == "broker"}
+        self._sizes = {read.log.origin: read.summary.records for read in reads if not read.summary.duplicate}
         self._policy_in_force: dict[str, str] = {}  # by origin
         self.timelines: dict[str, Timeline] = {}
         self.releases: Tally[tuple[str | None, str | None]] = Tally()  # customer, model
@@ -41,8 +41,9 @@ class History:
         if event.decision is not None:
             self._decided(event, timeline, event.decision)
         elif event.answer is not None:
-            # It repeats a decision, so it counts only if that broker's log is not here.
-            if (event.replica, event.customer) not in self._brokers:
+            # It repeats a decision, so it counts only if the broker's log is absent or ends before that.
+            seen = claimed_checkpoint(event.answer.checkpoint or "")
+            if seen is not None and seen.size > self._sizes.get(seen.origin, 0):
                 self._answered(event, timeline, event.answer)
         else:
             self._reported(event, timeline)
@@ -81,7 +82,10 @@ class History:
         reasons = tuple({printable(each.id): printable(each.message) for each in ordered}.items())
         example = f"expected {ordered[0].expected}; observed {ordered[0].observed}" if ordered else ""
         self.refusals.add((kind, reasons), event.time, event.server, printable(example))
-        timeline.step("revoked" if revoked else "refused", event.time, reasons[0][1] if reasons else "")
+        if revoked:
+            timeline.step("revoked", event.time)
+        else:
+            timeline.step("refused", event.time, reasons[0][1] if reasons else "")
 
     def _could_not_check(self, event: Event, timeline: Timeline, failure: Failure) -> None:
         self.outages.failed(failure, event.time, event.server)
@@ -111,8 +115,9 @@ class History:
                 timeline.step("started", event.time)
             case StageEntered(stage="serving"):
                 timeline.step("serving", event.time)
-            case Served(counts=counts):
-                timeline.requests += sum(counts.values())
+            case Served(counts=counts, since=since, uptime=uptime):
+                leased_for = uptime - since if event.coverage == "leased" else None
+                timeline.served(event.time, sum(counts.values()), leased_for=leased_for)
                 if event.coverage == "unleased":
                     timeline.step("unleased", event.time)
             case Failed(failures=(failure, *_)) if failure.kind is Kind.COULD_NOT_CHECK:

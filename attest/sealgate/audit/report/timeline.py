@@ -39,6 +39,12 @@ class Timeline:
         self._lease_ends, self._revoked = time + (lease.seconds or math.inf), False
         self.lanes["leased"].add(time, time)
 
+    def served(self, time: int, count: int, *, leased_for: float | None) -> None:
+        """The lease behind a count may be from before the period."""
+        self.requests += count
+        if leased_for is not None:
+            self.lanes["leased"].add(max(self.first, time - int(leased_for)), time)
+
     def step(self, kind: str, time: int, detail: str = "") -> None:
         self.kinds[kind] += 1
         if kind in ("revoked", "stop-revoked", "stop-lease-expired", "stop-shutdown"):
@@ -46,9 +52,12 @@ class Timeline:
         self._revoked |= kind == "revoked"
         if lane := self.lanes.get("refused" if kind == "revoked" else kind):
             lane.add(time, time)
-        if not self.steps or self.steps[-1][:2] != (kind, detail):
-            self.steps.append((kind, detail, Seen(time, time)))
-        self.steps[-1][2].add(time)
+        if kind == "started":  # within one second, the broker's decision may be told first
+            self.steps.insert(0, (kind, detail, Seen(time, time, 1)))
+        elif self.steps and self.steps[-1][:2] == (kind, detail):
+            self.steps[-1][2].add(time)
+        else:
+            self.steps.append((kind, detail, Seen(time, time, 1)))
         if len(self.steps) > _FIRST_STEPS + _LAST_STEPS:
             self.omitted += self.steps.pop(_FIRST_STEPS)[2].count
 

@@ -29,12 +29,13 @@ def moment(seconds: int) -> str:
     return f"{time.day} {time:%b %Y, %H:%M}"
 
 
-def between(first: int, last: int) -> str:
+def between(first: int, last: int) -> list[str]:
+    """In parts that should each stay on one line."""
     start, end = moment(first), moment(last)
     if start == end:
-        return start
+        return [start]
     day = start.rpartition(" ")[0]
-    return f"{start} to {end.removeprefix(day).strip()}"
+    return [start, f"to {end.removeprefix(day).strip()}"]
 
 
 def fingerprint(digest: str) -> str:
