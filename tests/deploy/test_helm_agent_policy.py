@@ -1,4 +1,8 @@
+import json
+import re
+
 import pytest
+from pydantic_core import SchemaValidator, core_schema
 
 from tests.support import kata
 from tests.support.chart import IMAGE, OTHER_IMAGE, SEALED, render, server_with
@@ -105,6 +109,13 @@ def test_a_pod_lives_its_whole_life(agent):
         ("DestroySandboxRequest", {}),
     ]:
         assert agent.allows(name, request), name
+
+
+def test_the_patterns_are_valid_for_the_agents_regex_library():
+    patterns = re.findall(r'regex.match\(("[^ ].*?(?<!\\)"),', render(SEALED).agent_policy)
+    assert len(patterns) > 10
+    for pattern in patterns:
+        SchemaValidator(core_schema.str_schema(pattern=json.loads(pattern), regex_engine="rust-regex"))
 
 
 def test_one_server_runs_at_a_time(agent):

@@ -54,7 +54,7 @@ def packed(data):
 
 
 def with_policy(rego):
-    return f'{SMALL}"policy.rego" = {json.dumps(rego)}\n'
+    return packed(f'{SMALL}"policy.rego" = {json.dumps(rego)}\n')
 
 
 def warned(report):
@@ -165,7 +165,7 @@ def test_only_the_charts_exact_rules_are_vouched_for(report, change):
 
 
 def test_other_policies_are_described_as_far_as_they_can_be(command, report):
-    assert warned(report(SMALL)) == ["no-agent-policy"]
+    assert warned(report(SMALL)) == ["bare-toml", "no-agent-policy"]
     image = "registry.example.com/a\x1b[2J" + "b" * 2000
     spec = {"Annotations": {"io.kubernetes.cri.image-name": image}, "Process": {"Args": ["/bin/a"]}}
     data = json.dumps({"containers": [{"OCI": spec}]}, indent=2)

@@ -1,4 +1,4 @@
-"""The requests that containerd and Kata Containers 4.1 make of a pod, and an agent that judges them with OPA."""
+"""The requests that containerd and Kata 4.1 make for a pod, and an agent that judges them with OPA."""
 
 import json
 import secrets
@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 
 import httpx2
 
+from sealgate_server.demo.setup import free_ports
 from tests.support import needs
 from tests.support.chart import expanded
 from tests.support.gateway import eventually
-from sealgate_server.demo.setup import free_ports
 
 SHARED = "/run/kata-containers/shared/containers"
 SANDBOX_SHM = "/run/kata-containers/sandbox/shm"

@@ -17,7 +17,7 @@ from sealgate.documents.model import Document
 POLICY_FILE = "policy.rego"
 
 # One `chart_fingerprint` for each revision of the chart's policy. Owners keep running older ones.
-_CHART_FINGERPRINTS = frozenset({"531b686de9f57eb8c38ecfbb4f42a17e217e002c5973b788822492158b88fa03"})
+_CHART_FINGERPRINTS = frozenset({"26d67d25421ca1bb2f0d8984a609540a5dc4d98d4d83ff24750183f25449eb66"})
 _OPEN_DOOR = re.compile(
     r"(?m)^(default +)?(ExecProcessRequest|SetPolicyRequest|AllowRequestsFailingPolicy) *:?= *true *$"
 )

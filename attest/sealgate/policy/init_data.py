@@ -6,7 +6,7 @@ import hashlib
 import re
 import tomllib
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +35,7 @@ class InitData:
     algorithm: str
     digest: bytes
     files: dict[str, str]
+    is_bare_toml: bool = False  # an editor may have changed it since it went into the annotation
 
     @property
     def mr_config_id(self) -> bytes:
@@ -68,7 +69,7 @@ def read_init_data(data: bytes, source: str) -> InitData:
             f"{source} has CRLF line ends, a byte order mark or UTF-16, and each changes the digest",
             next_step="Give the manifests or the annotation instead: they carry the exact bytes.",
         )
-    return _parse(data, source)
+    return replace(_parse(data, source), is_bare_toml=True)
 
 
 def _is_toml(text: str) -> bool:

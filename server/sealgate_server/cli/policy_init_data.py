@@ -26,7 +26,7 @@ _ORIGINS = {
 def show_init_data(file: Path, *, as_json: bool) -> None:
     init_data = _load(file)
     policy = describe_agent_policy(init_data.files.get(POLICY_FILE))
-    warnings = dict(_warnings(policy))
+    warnings = dict(_warnings(init_data, policy))
     if as_json:
         print_json(
             {
@@ -74,7 +74,9 @@ def _contents(init_data: InitData, policy: AgentPolicy) -> Iterator[str]:
     yield from (f"Unsafe:        {json.dumps(line)}" for line in policy.unsafe_settings)
 
 
-def _warnings(policy: AgentPolicy) -> Iterator[tuple[str, str]]:
+def _warnings(init_data: InitData, policy: AgentPolicy) -> Iterator[tuple[str, str]]:
+    if init_data.is_bare_toml:
+        yield "bare-toml", "The digest holds only if the pod has these very bytes, to the last line end."
     if policy.origin == "none":
         yield "no-agent-policy", f"It has no {POLICY_FILE}, so it fixes no container."
     if policy.origin == "other":

@@ -175,7 +175,7 @@ is_allowed_variable(variable) if {
 }
 
 is_allowed_variable(variable) if {
-	regex.match("^(HOSTNAME|KUBERNETES_(SERVICE|PORT)[A-Z0-9_]*)=[][A-Za-z0-9.:/-]*$", variable)
+	regex.match("^(HOSTNAME|KUBERNETES_(SERVICE|PORT)[A-Z0-9_]*)=[\\[\\]A-Za-z0-9.:/-]*$", variable)
 }
 
 # --- server.toml. An unsafe setting can run the operator's code as root, and that code could attest as Sealgate.
@@ -433,4 +433,6 @@ sets_only(fields, names) if {
 
 is_known_or_unset(name, value, names) if name in names
 
-is_known_or_unset(name, value, names) if json.marshal(value) in {"null", "false", "0", "\"\"", "[]", "{}"}
+is_known_or_unset(name, value, names) if value in {null, false, 0}
+
+is_known_or_unset(name, value, names) if count(value) == 0

@@ -23,7 +23,7 @@ So this writes one uncompressed block (RFC 1951, 3.2.4) in a gzip frame (RFC 195
   {{- end }}
 {{- end }}
 
-{{- /* CRC-32, lowest byte first. It works on four bits at a time, with a table for XOR. */}}
+{{- /* CRC-32, lowest byte first. The register is eight hex digits, and XOR is a table. */}}
 {{- define "sealgate.crc32" -}}
   {{- $xor := list }}
   {{- range $a := until 16 }}
@@ -38,28 +38,38 @@ So this writes one uncompressed block (RFC 1951, 3.2.4) in a gzip frame (RFC 195
     {{- $xor = append $xor $row }}
   {{- end }}
 
-  {{- /* For each digit that is shifted out: the rows of $xor that change the register's eight digits. */}}
-  {{- $steps := list }}
+  {{- $remainders := list }}
   {{- range $remainder := list 0x00000000 0x1db71064 0x3b6e20c8 0x26d930ac 0x76dc4190 0x6b6b51f4 0x4db26158 0x5005713c 0xedb88320 0xf00f9344 0xd6d6a3e8 0xcb61b38c 0x9b64c2b0 0x86d3d2d4 0xa00ae278 0xbdbdf21c }}
-    {{- $rows := list }}
+    {{- $digits := list }}
     {{- range until 8 }}
-      {{- $rows = append $rows (index $xor (mod $remainder 16)) }}
+      {{- $digits = append $digits (mod $remainder 16) }}
       {{- $remainder = div $remainder 16 }}
     {{- end }}
-    {{- $steps = append $steps $rows }}
+    {{- $remainders = append $remainders (append $digits 0) }}
   {{- end }}
 
-  {{- $digits := list }}
-  {{- range until 256 }}{{ $digits = append $digits (list (mod . 16) (div . 16)) }}{{ end }}
+  {{- /* By the low and high digit that are shifted out: the rows of $xor that change the register's digits. */}}
+  {{- $steps := list }}
+  {{- range $first := $remainders }}
+    {{- $byHigh := list }}
+    {{- range $high := until 16 }}
+      {{- $second := index $remainders (index $xor $high (first $first)) }}
+      {{- $rows := list }}
+      {{- range $at := until 8 }}
+        {{- $rows = append $rows (index $xor (index $xor (index $first (add1 $at)) (index $second $at))) }}
+      {{- end }}
+      {{- $byHigh = append $byHigh $rows }}
+    {{- end }}
+    {{- $steps = append $steps $byHigh }}
+  {{- end }}
 
   {{- $text := . }}
   {{- $r0 := 15 }}{{ $r1 := 15 }}{{ $r2 := 15 }}{{ $r3 := 15 }}{{ $r4 := 15 }}{{ $r5 := 15 }}{{ $r6 := 15 }}{{ $r7 := 15 }}
   {{- range $at := until (len $text) }}
-    {{- range $digit := index $digits (index $text $at) }}
-      {{- $step := index $steps (index $xor $r0 $digit) }}
-      {{- $r0 = index $step 0 $r1 }}{{ $r1 = index $step 1 $r2 }}{{ $r2 = index $step 2 $r3 }}{{ $r3 = index $step 3 $r4 }}
-      {{- $r4 = index $step 4 $r5 }}{{ $r5 = index $step 5 $r6 }}{{ $r6 = index $step 6 $r7 }}{{ $r7 = index $step 7 0 }}
-    {{- end }}
+    {{- $byte := index $text $at }}
+    {{- $step := index $steps (index $xor $r0 (mod $byte 16)) (index $xor $r1 (div $byte 16)) }}
+    {{- $r0 = index $step 0 $r2 }}{{ $r1 = index $step 1 $r3 }}{{ $r2 = index $step 2 $r4 }}{{ $r3 = index $step 3 $r5 }}
+    {{- $r4 = index $step 4 $r6 }}{{ $r5 = index $step 5 $r7 }}{{ $r6 = index $step 6 0 }}{{ $r7 = index $step 7 0 }}
   {{- end }}
   {{- range $pair := list (list $r0 $r1) (list $r2 $r3) (list $r4 $r5) (list $r6 $r7) }}
     {{- include "sealgate.bytes" (list (sub 255 (add (first $pair) (mul 16 (last $pair))))) }}
