@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sealgate.audit import verify_logs
+from sealgate.audit import audit_logs, verify_logs
 from sealgate.documents.parsing import parse_toml
 from sealgate.errors import NotAllowed
 from sealgate.log.blobs import BlobStore
@@ -32,3 +32,17 @@ def test_the_logs_verify_and_their_bundles_and_policies_give_the_same_decisions(
     approval = decide_again(grant)
     assert approval.lease_at(grant.time) == grant.lease
     assert approval.bundle.digest.hex() in Path(server.folder, "records.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "replays", "requests"),
+    [
+        ("revoked", "revoked/broker.pub", {"confirmed": 4}, 37),
+        ("public", None, {"confirmed": 1}, 1),
+        ("archive/acme.tar", "archive/broker.pub", {"confirmed": 4, "excused": 3}, 20),
+    ],
+)
+def test_every_kind_of_record_and_an_archive_verify(path, key, replays, requests):
+    fixtures = needs.CHECKOUT / "tests" / "fixtures" / "audit-v1"
+    audit = audit_logs([fixtures / path], key and VerifierKey.load(fixtures / key), allow_simulated=True)
+    assert (audit.findings, audit.replays, audit.requests) == ((), replays, requests)

@@ -10,7 +10,7 @@ from sealgate.policy.checks import EXPIRED, REVOKED
 from sealgate.protocol.answer import Lease
 from sealgate.protocol.archive import bundle_parts, stored_bundle
 from sealgate.protocol.records import Answered, SelfDecided, Served
-from sealgate_server.broker.checks import CHALLENGE, NO_KEY
+from sealgate_server.broker.checks import CHALLENGE, INTERNAL, NO_KEY
 from tests.support.audit_damage import audit, located, run_command
 from tests.support.audit_history import DAY, HOUR, MINUTE, START, History, model_of
 
@@ -56,6 +56,15 @@ def test_a_refusal_needs_a_cause_in_its_evidence_or_outside_the_decision(history
     result = audit(history)
     assert located(result) == [("audit.refusal", history.acme, line) for line in range(5, 10)]
     assert result.replays == {"excused": 3, "contradicted": 5}
+
+
+def test_a_bug_in_one_replay_does_not_end_the_audit(history, monkeypatch):
+    server = history.boot("acme")
+    server.ask(forge=refused(INTERNAL))
+    server.ask()
+    monkeypatch.setattr("sealgate.audit.replay.decide", lambda *_, **__: 1 / 0)
+    result = audit(history)
+    assert (located(result), result.exit_code) == ([("audit.replay", history.acme, 3)], 5)
 
 
 def test_a_record_must_agree_with_its_stored_parts(history):

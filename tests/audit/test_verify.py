@@ -12,7 +12,8 @@ from sealgate.protocol.archive import stored_bundle
 from sealgate.protocol.records import broker_origin
 from sealgate_server.broker.signing_key import load_signer
 from tests.support.attesting import failing
-from tests.support.cli import sealgate, sealgate_json
+from tests.support.audit_damage import roll_back, run_command
+from tests.support.cli import sealgate_json
 from tests.support.gateway import eventually
 from tests.support.paced_engine import paced_engine
 from tests.support.site import Site
@@ -42,12 +43,6 @@ def logs(site, tmp_path):
     )
 
 
-def roll_back(folder, records):
-    path = folder / "records.jsonl"
-    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:records]))
-    (folder / "checkpoint").unlink()
-
-
 def test_the_command_accepts_both_logs_only_as_simulated(site):
     arguments = (
         "audit",
@@ -57,8 +52,8 @@ def test_the_command_accepts_both_logs_only_as_simulated(site):
         "--key",
         site.layout.broker_key,
     )
-    code, result = sealgate_json(*arguments)
-    assert (code, result["failures"][0]["id"]) == (4, "audit.simulated")
+    code, output = run_command(*arguments[1:])
+    assert (code, "[audit.simulated]" in output) == (4, True)
     code, result = sealgate_json(*arguments, "--allow-simulated")
     assert (code, result["simulated"]) == (0, True)
     assert [(log["side"], log["requests"]) for log in result["logs"]] == [
@@ -67,12 +62,14 @@ def test_the_command_accepts_both_logs_only_as_simulated(site):
         ("server", 1),
     ]
     assert all(log["witnessed"] and log["outcomes"]["granted"] >= 2 for log in result["logs"])
-    assert "SIMULATED" in sealgate(*arguments, "--allow-simulated").stdout
+    assert "SIMULATED" in run_command(*arguments[1:], "--allow-simulated")[1]
 
 
 def test_one_side_alone_is_said_to_be_unchecked_for_completeness(site):
-    done = sealgate("audit", "verify", site.server_log, "--key", site.layout.broker_key, "--allow-simulated")
-    assert (done.returncode, "Not checked: whether the logs are complete" in done.stdout) == (0, True)
+    code, output = run_command(
+        "verify", site.server_log, "--key", site.layout.broker_key, "--allow-simulated"
+    )
+    assert (code, "Not checked: whether the logs are complete" in output) == (0, True)
 
 
 def test_a_wrong_path_or_key_file_is_a_usage_error(site, tmp_path):
@@ -81,7 +78,7 @@ def test_a_wrong_path_or_key_file_is_a_usage_error(site, tmp_path):
         (tmp_path / "absent", site.layout.broker_key),
         (site.server_log, site.policy),
     ):
-        assert sealgate("audit", "verify", path, "--key", key).returncode == 2
+        assert run_command("verify", path, "--key", key)[0] == 2
 
 
 def test_the_stored_bundle_gives_the_logged_decision(site, logs):

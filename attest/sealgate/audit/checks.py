@@ -82,3 +82,9 @@ NO_BOOT = Check(
     "The logs hold no grant to this server",
     "Give the log folder of every broker replica, or for a public model the server's own.",
 )
+REPLAY = Check(
+    "audit.replay",
+    Kind.COULD_NOT_CHECK,
+    "Sealgate failed while it made a logged decision again",
+    "This is a bug in Sealgate. Report it with the decision and its stored parts.",
+)

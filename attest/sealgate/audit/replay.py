@@ -111,7 +111,13 @@ class Replayer:
         asker = None
         if case.customer is not None and self._broker_key is not None:
             asker = Asker(case.customer, self._broker_key, revocations)
-        replay = self._decide(decision, bundle, policy, asker)
+        try:
+            replay = self._decide(decision, bundle, policy, asker)
+        except Exception as error:  # a bug that one server's evidence sets off must not end the audit
+            if decision.outcome == "refused" and _has_outside_cause(decision, bundle, ()):
+                return Replay("excused", parts["policy"])
+            problem = checks.REPLAY.failure("a verdict", type(error).__name__)
+            return Replay("unchecked", parts["policy"], problems=(problem,))
         if decision.outcome == "granted" and self._own_policy is not None:
             objections = self._objections(case, bundle, self._own_policy)
             return replace(replay, problems=(*replay.problems, *objections))
