@@ -194,7 +194,7 @@ def test_unsafe_settings_come_as_lines_for_the_policy(site):
 
 
 def test_without_a_config_only_the_machine_is_checked(gpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(findings, "LocalHardware", lambda: LocalHardware(tmp_path / "report"))
+    monkeypatch.setattr(findings, "LocalHardware", lambda **_: LocalHardware(tmp_path / "report"))
     report = examine(None)
     assert [name for name, finding in report.findings if finding.status != "skipped"] == [
         "cpu",

@@ -185,9 +185,11 @@ def test_a_denial_is_not_tried_again_and_shows_no_signature(web, status):
     assert len(web.requests) == 1
 
 
-def test_an_untrusted_certificate(web):
-    untrusted = failure(CouldNotCheck, RemoteStore(ModelUrl.parse(f"{web.url}?{QUERY}")))
-    assert "certificate" in untrusted.observed and not web.requests
+def test_an_untrusted_certificate(web, sealed, monkeypatch):
+    url = ModelUrl.parse(f"{web.url}?{QUERY}")
+    assert "certificate" in failure(CouldNotCheck, RemoteStore(url)).observed and not web.requests
+    monkeypatch.setenv("SSL_CERT_FILE", str(web.ca_file))
+    assert read_manifest(RemoteStore(url)) == sealed.manifest
 
 
 def test_memory_does_not_grow_with_the_model(s3, tmp_path):

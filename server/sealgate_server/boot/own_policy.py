@@ -85,8 +85,9 @@ class OwnPolicy:
         bundle = attestation.bundled(endorsements, int(time.time()))
         decision = await asyncio.to_thread(self._judge, bundle)
         await self._journal.record(SelfDecided, asked_at=self._journal.uptime(asked_at), decision=decision)
-        release = decision.lease and Release(b"", decision.lease, Published(version=1, bundle=bundle))
-        return Verdict(release, decision.simulated, decision.failures)
+        if decision.lease is None:
+            return Verdict(None, decision.simulated, decision.failures)
+        return Verdict(Release(b"", decision.lease, Published(version=1, bundle=bundle)), decision.simulated)
 
     async def hand_over_log(self) -> None:
         """Nobody witnesses this log."""
