@@ -94,7 +94,7 @@ def test_with_every_servers_disk_gone_the_page_is_the_same(tmp_path):
     with_servers = page_of(history, history.server_dir, history.log_dir)
     shutil.rmtree(history.server_dir)
     assert page_of(history) == with_servers
-    assert text_of(with_servers).count("Shut down. 2 approvals, 20 requests") == 2
+    assert text_of(with_servers).count("Shut down. 2 approvals, 20 requests, 1 failed check, 1 fault.") == 2
 
 
 def test_servers_logs_alone_show_the_brokers_answers_and_claim_no_replay(history):

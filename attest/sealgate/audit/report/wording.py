@@ -13,7 +13,7 @@ def count_of(count: int, noun: str) -> str:
 
 def duration(seconds: int) -> str:
     """In the two largest units."""
-    parts = []
+    parts: list[str] = []
     for name, size in _UNITS:
         count, seconds = divmod(seconds, size)
         if count or parts:
