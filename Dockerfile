@@ -51,7 +51,7 @@ RUN sh /src/deploy/image/install.sh nvidia-sdk
 FROM ${SGLANG_IMAGE} AS server
 # SGLang's image has no bytecode and the engine's user can write none, so each start would compile it all.
 # SGLang itself is installed in place, outside its environment. Files that do not compile are never imported.
-RUN /opt/sglang/bin/python3 -c 'import compileall, importlib.util; \
+RUN /opt/sglang/bin/python3 -I -c 'import compileall, importlib.util; \
 [compileall.compile_dir(folder, quiet=2, workers=0) \
 for folder in ("/opt/sglang/lib", *importlib.util.find_spec("sglang").submodule_search_locations)]' \
     && mkdir -p /etc/sealgate /var/lib/sealgate

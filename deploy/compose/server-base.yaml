@@ -3,7 +3,7 @@ services:
   server:
     image: ${SEALGATE_IMAGE:-sealgate-server}
     restart: unless-stopped
-    stop_grace_period: 60s # keep it 30 s or more above gateway.drain_timeout
+    stop_grace_period: 60s # keep it 30 s or more above the gateway's drain_delay and drain_timeout
     ports:
       - 8443:8443
       - 127.0.0.1:9464:9464

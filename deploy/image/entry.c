@@ -28,16 +28,19 @@ static char *const FIXED[] = {
     "HF_TOKEN_PATH=/nonexistent/token", /* on the volume, it could be a link to any file */
 };
 
-/* None of these chooses code, or names a file that is sent anywhere. docs/containers.md has the reasons. */
+/* Each is harmless, or is stated in the identity as unsafe. docs/containers.md has the reasons. */
 static const char *const INHERITED[] = {
     "HTTP_PROXY=*", "HTTPS_PROXY=*", "ALL_PROXY=*", "NO_PROXY=*",
     "http_proxy=*", "https_proxy=*", "all_proxy=*", "no_proxy=*",
-    "SSL_CERT_FILE=*", "SSL_CERT_DIR=*",
+    "SSL_CERT_FILE=*", "SSL_CERT_DIR=*", "AWS_CA_BUNDLE=*",
     "HF_TOKEN=*", "HF_ENDPOINT=*", "HF_HUB_OFFLINE=*", "HF_HUB_DISABLE_XET=*",
     "HF_HUB_DOWNLOAD_TIMEOUT=*", "HF_HUB_ETAG_TIMEOUT=*",
     "AWS_ACCESS_KEY_ID=*", "AWS_SECRET_ACCESS_KEY=*", "AWS_SESSION_TOKEN=*",
     "AWS_REGION=*", "AWS_DEFAULT_REGION=*", "AWS_ENDPOINT_URL=*", "AWS_ENDPOINT_URL_S3=*",
     "AWS_SKIP_SIGNATURE=*", "AWS_VIRTUAL_HOSTED_STYLE_REQUEST=*",
+    "AWS_ROLE_ARN=*", "AWS_ROLE_SESSION_NAME=*", "AWS_WEB_IDENTITY_TOKEN_FILE=*",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI=*", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=*",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=*",
     "SEALGATE_*",
     "TERM=*", "COLUMNS=*", "NO_COLOR=*",
 };

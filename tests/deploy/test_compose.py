@@ -47,7 +47,7 @@ def test_each_platform_gets_its_evidence_where_the_server_looks_and_nothing_more
 def test_the_server_gets_what_its_defaults_need():
     server, defaults = service("tdx"), GatewayConfig.model_fields
     assert set(server["cap_add"]) == set(_CAPABILITIES.values())
-    assert stop_seconds(server) >= defaults["drain_timeout"].default + 30
+    assert stop_seconds(server) >= defaults["drain_delay"].default + defaults["drain_timeout"].default + 30
     assert [each["target"] for each in server["ports"]] == [
         defaults[key].default for key in ("port", "metrics_port")
     ]

@@ -40,7 +40,7 @@ HOSTILE = {
     "BASH_ENV": "/etc/hostile/exit.sh",
     "HOME": "/etc/hostile",
     "HF_TOKEN_PATH": "/proc/self/fd/9",
-    "AWS_WEB_IDENTITY_TOKEN_FILE": "/proc/self/fd/9",
+    "AWS_CONFIG_FILE": "/etc/hostile/aws",
     "HF_TOKEN_": "only like a name that is kept",
 }
 
