@@ -126,7 +126,7 @@ def test_an_exporter_cannot_leave_out_or_change_what_is_in_the_period(history, t
         (folder / "export.json").write_text(json.dumps(manifest | change))
         assert check in audit(history, folder).finding_counts, change
     (folder / "export.json").write_text(json.dumps(manifest | {"end": START + 9 * DAY}))
-    assert any("go on after 2026-01-06T10:45:00Z" in gap for gap in audit(history, folder).not_checked)
+    assert any("go on after 2026-01-06T10:30:00Z" in gap for gap in audit(history, folder).not_checked)
     (folder / "export.json").write_text(json.dumps(manifest | {"version": 2}))
     with failing("log.version"):
         audit(history, folder)

@@ -42,7 +42,7 @@ def event_of(read: ReadLog, size: int, line: int, time: int, leaf: bytes) -> Eve
 
 def case_of(read: ReadLog, event: Event) -> Case | None:
     customer = event.customer if read.summary.side == "broker" else None
-    return event.decision and Case(read.source.folder, customer, event.decision)
+    return Case(read.source.folder, customer, event.decision) if event.decision else None
 
 
 class Examination:

@@ -73,7 +73,7 @@ def _reach_back(excerpt: Excerpt, index: sqlite3.Connection) -> None:
         if event.answer or event.decision:
             latest = latest or row[0]
         if lease := _lease_in(event):
-            excerpt.extras |= {row[0], latest}
+            excerpt.extras |= {row[0], latest or row[0]}
             if lease.renew_every is not None:  # then a gap could hide a revocation
                 excerpt.first = row[0]
             return

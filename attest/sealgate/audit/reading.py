@@ -188,7 +188,7 @@ class _Reader:
         session = binding.session_nonce(decision.challenge, decision.server_random)
         return _gist(decision, decision.time, session, decision.lease)
 
-    def _sight(self, seen: Checkpoint, time: int, answered: tuple[object, object, object]) -> None:
+    def _sight(self, seen: Checkpoint, time: int, answered: tuple[object, ...]) -> None:
         row = seen.origin, seen.size, seen.root, self._read.number, self._read.lines, _bounded(time)
         self._index.execute("INSERT INTO sightings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, *answered))
 

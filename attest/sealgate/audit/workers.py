@@ -35,7 +35,7 @@ def _start_worker(broker_key: VerifierKey | None, policy: Policy | None) -> None
 
 
 def _replay_all(cases: list[Case | None]) -> list[Replay | None]:
-    return [case and _replayer(case) for case in cases]
+    return [_replayer(case) if case else None for case in cases]
 
 
 def _batches(items: Iterable[tuple[_Item, Case | None]]) -> Iterator[_Batch[_Item]]:
@@ -59,7 +59,7 @@ def replayed(
     """Each item with the replay of its case, if it has one."""
     if workers == 1:
         replayer = Replayer(broker_key, policy)
-        yield from ((item, case and replayer(case)) for item, case in items)
+        yield from ((item, replayer(case) if case else None) for item, case in items)
         return
     pending: deque[tuple[_Batch[_Item], Future[list[Replay | None]]]] = deque()
 
