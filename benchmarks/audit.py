@@ -40,7 +40,7 @@ def make_histories(folder, sizes):
         return
     with (
         tempfile.TemporaryDirectory(dir=folder) as work,
-        mock.patch("os.fsync"),
+        mock.patch("os.fsync", lambda _: None),
         History(Path(work), gpus=8) as history,
     ):
         server = history.boot("acme")
