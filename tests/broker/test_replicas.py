@@ -63,7 +63,8 @@ def test_behind_a_balancer_new_replicas_catch_up_and_a_lost_one_costs_nothing(
             history = server.copy_at(first)
             server.point_at(url)  # as when the name of one broker becomes that of three
             for renewal in range(9):
-                for _ in range(renewal % 3):  # others' requests, or one replica could get only challenges
+                # Others' requests, without which one replica could get nothing but challenges.
+                for _ in range(renewal % 3 if mode == "http" else 0):
                     readiness(url)
                 assert await server.renew() == []
             assert all(server.copy_at(each).startswith(history) for each in others)

@@ -8,8 +8,8 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-import jwt
 from cryptography import x509
+from jwt.utils import base64url_decode
 
 from sealgate.endorse import checks, gpu_checks
 from sealgate.endorse.config import VendorConfig
@@ -131,19 +131,21 @@ def _skim(response: str) -> tuple[set[str], bool]:
     """The ids of its keys, and whether it has errors that are all worth another try."""
     match json.loads(response):
         case [["JWT", str(overall)], dict(devices)]:
-            try:
-                tokens = [
-                    jwt.decode_complete(token, options={"verify_signature": False})
-                    for token in (overall, *devices.values())
-                ]
-            except jwt.PyJWTError as error:
-                raise ValueError(str(error)) from None
-            errors = [details for token in tokens if (details := token["payload"].get(_ERROR))]
+            tokens = [_unverified(token) for token in (overall, *devices.values())]
+            errors = [details for _, claims in tokens if (details := claims.get(_ERROR))]
             transient = all(
                 isinstance(each, dict) and each.get("code") in _TRANSIENT_CODES for each in errors
             )
-            return {token["header"]["kid"] for token in tokens}, bool(errors) and transient
+            return {key_id for key_id, _ in tokens}, bool(errors) and transient
     raise ValueError("not a token bundle")
+
+
+def _unverified(token: object) -> tuple[str, dict[str, Any]]:
+    """Its key id and claims. PyJWT's own reader looks at each character in Python; the verifier uses that."""
+    match [json.loads(base64url_decode(part)) for part in str(token).split(".")[:2]]:
+        case [{"kid": str(key_id)}, dict(claims)]:
+            return key_id, claims
+    raise ValueError("not a token with a key id")
 
 
 def _valid_until(key: _Jwk) -> datetime:

@@ -7,10 +7,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
 
 from sealgate.documents.files import make_folder
+from sealgate.endorse.recent import Recent
 from sealgate.errors import Refusal
 from sealgate.log.blobs import BlobStore
 from sealgate.log.lines import RECORDS_FILE, Line
@@ -33,6 +35,7 @@ from sealgate_server.process import error_fields
 _BLOCK_BYTES = 4096
 _NEW_COPY_BYTES = 4 * _BLOCK_BYTES  # its folder and small files
 _LINE_FRAME_BYTES = 128  # around a record: its index and signature
+_NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 _TRIAL_BYTES = 64 << 10  # about what a decision needs
 _log = logging.getLogger("sealgate.broker")
 
@@ -44,15 +47,30 @@ class Witnessed:
 
 
 class _MeasuredBlobs(BlobStore):
-    added_bytes = 0
+    """Counts what it adds. What was stored a moment ago, and has not been touched since, is not read back."""
+
+    def __init__(self, log_folder: Path, stored: Recent[tuple[int, ...]]) -> None:
+        super().__init__(log_folder)
+        self._stored, self.added_bytes = stored, 0
 
     def put(self, data: bytes) -> str:
-        path = self._path(sha256(data).hexdigest())
-        is_new = not path.exists()
-        digest = super().put(data)
-        if is_new:
-            self.added_bytes += -(-path.stat().st_size // _BLOCK_BYTES) * _BLOCK_BYTES
+        digest = sha256(data).hexdigest()
+        path = self._path(digest)
+        found = _stamp(path)
+        if found is None or found != self._stored.get(path):
+            super().put(data)
+            if stamp := _stamp(path):
+                self._stored.put(path, stamp, _NEVER)
+                self.added_bytes += 0 if found else -(-stamp[0] // _BLOCK_BYTES) * _BLOCK_BYTES
         return digest
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_ino, status.st_ctime_ns
 
 
 class Ledger:
@@ -64,6 +82,7 @@ class Ledger:
         self._logs: dict[str, LogWriter] = {}
         self._logs_lock = threading.Lock()
         self._copy_locks = [threading.Lock() for _ in range(256)]  # by the first byte of a server's id
+        self._stored: Recent[tuple[int, ...]] = Recent(max_age=60, max_entries=4096)
         self.forked = False
         make_folder(self._folder)
 
@@ -103,7 +122,7 @@ class Ledger:
         return broker_origin(self._key, self._replica, customer)
 
     def store(self, customer: str, parts: Mapping[str, bytes]) -> dict[str, str]:
-        blobs = _MeasuredBlobs(self._folder / customer)
+        blobs = _MeasuredBlobs(self._folder / customer, self._stored)
         try:
             return {name: blobs.put(data) for name, data in parts.items()}
         finally:
