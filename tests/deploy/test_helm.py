@@ -3,10 +3,12 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import yaml
 
+from sealgate.documents.model import Document
 from sealgate.documents.parsing import parse_toml
 from sealgate_server.boot.identity import unsafe_settings
 from sealgate_server.config.broker import BrokerConfig
@@ -61,6 +63,7 @@ BUSY = merged(
             **dict.fromkeys(["fresh_evidence_per_minute", "max_active_requests", "max_queued_requests"], 9),
         },
         storage={"endpoint": "https://s3.example.com:9000", "region": "eu-1", "ca_file": "ca.crt"},
+        broker={"fallback_urls": ["https://keys-1.example.com:8445"]},
         hardware={"gpu_collector": "sdk"},
         overhead={"baseline": "baseline.json", "allow_different": ["gpu"]},
         gpu={"switches": 4},
@@ -168,6 +171,27 @@ def test_what_the_init_data_leaves_free_is_harmless_to_the_server():
     assert "gateway.tls" in unsafe_settings(server_config(ON_DISKS), environment={})
 
 
+def keys_of(table, prefix=""):
+    for name, field in table.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = [each for each in kinds if isinstance(each, type) and issubclass(each, Document)]
+        yield from keys_of(inner[0], f"{name}.") if inner else [prefix + name]
+
+
+def test_every_setting_is_left_to_the_operator_or_withheld_for_a_reason():
+    free = yaml.safe_load((CHART / "files" / "harmless-settings.yaml").read_text())
+    withheld = {
+        "unsafe": "engine.device engine.extra_args engine.python engine.url engine.user gateway.tls "
+        "hardware.event_log hardware.metadata_url hardware.sdk_python hardware.tpm_device hardware.tsm_dir "
+        "vendors.cache_dir vendors.nras_service_key_file",
+        "the pod fixes it": "version state_dir gateway.host gateway.port gateway.metrics_host "
+        "gateway.metrics_port",
+        "a Secret holds no folder": "vendors.endorsements_dir",
+    }
+    keys = {key for key in keys_of(ServerConfig) if not key.startswith("simulate.")}
+    assert keys - set(" ".join(withheld.values()).split()) == {*free["free_settings"], *free["file_settings"]}
+
+
 def test_only_what_is_pinned_changes_the_init_data():
     assert render(SEALED).init_data == render(BUSY).init_data == render(PUBLIC).init_data
     assert render(SEALED).init_data != render(ON_DISKS).init_data
@@ -222,7 +246,7 @@ def test_every_selector_picks_its_own_component():
 
 def test_pods_can_reach_what_their_config_names():
     assert egress_ports(SEALED, "chat-server") == {53, 443, 8444}
-    assert egress_ports(BUSY, "chat-server") == {53, 443, 8444, 9000, 5000}
+    assert egress_ports(BUSY, "chat-server") == {53, 443, 8444, 8445, 9000, 5000}
     assert egress_ports(BROKER_ALONE, "chat-broker") == {53, 443, 8200, 8081, 3128}
 
 

@@ -270,16 +270,38 @@ def test_the_host_cannot_touch_loopback(agent):
     interface = {"name": "eth0", "hwAddr": "02:00:00:00:00:01", "raw_flags": 0, "IPAddresses": []}
     for change in (
         {"name": "lo"},
+        {"name": "lo\0"},  # the kernel reads a name up to its first NUL
+        {"name": "lo0"},  # NCCL takes every interface whose name starts with "lo"
         {"hwAddr": "00:00:00:00:00:00"},
         {"hwAddr": "0:0:0:0:0:0"},
         {"IPAddresses": [{"address": "127.0.0.1"}]},
     ):
         assert not agent.allows("UpdateInterfaceRequest", {"interface": interface | change}), change
     route = {"dest": "", "source": "", "gateway": "", "device": "eth0"}
-    for change in ({"device": "lo"}, {"dest": "127.0.0.0/8"}, {"source": "::1"}):
+    for change in ({"device": "lo"}, {"device": "lo\0"}, {"dest": "127.0.0.0/8"}, {"source": "::1"}):
         assert not agent.allows("UpdateRoutesRequest", {"routes": {"Routes": [route | change]}}), change
     neighbor = {"device": "eth0", "toIPAddress": {"address": "127.0.0.1"}}
-    assert not agent.allows("AddARPNeighborsRequest", {"neighbors": {"ARPNeighbors": [neighbor]}})
+    for each in (neighbor, {"device": "lo\0", "toIPAddress": {"address": "10.0.0.1"}}):
+        assert not agent.allows("AddARPNeighborsRequest", {"neighbors": {"ARPNeighbors": [each]}})
+
+
+@pytest.mark.parametrize(
+    ("variable", "allowed"),
+    [
+        ("LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/cuda-13.0/lib64/::/opt/sglang/lib:", True),
+        ("LD_LIBRARY_PATH=/usr/lib:/dev/termination-log", False),  # the host can make this a folder
+        ("LD_LIBRARY_PATH=/usr/../etc/./sealgate", False),
+        ("LD_LIBRARY_PATH=/usr/lib;/model", False),
+        ("LD_LIBRARY_PATH=model", False),
+        ("LD_PRELOAD=/etc/hosts", False),
+        ("GCONV_PATH=/model", False),
+    ],
+)
+def test_not_even_a_pinned_variable_loads_the_hosts_code_into_the_shell(agent, variable, allowed):
+    pins = json.loads(render(SEALED).agent_policy.partition("\npins := ")[2])
+    pins["env"].append(variable)
+    add("OCI Process Env", variable)(request := server())
+    assert agent.allows(CREATE, request, pins) == allowed
 
 
 def test_the_host_has_no_other_way_in(agent):

@@ -154,6 +154,7 @@ def test_doubtful_input_gets_no_digest(command, data, message):
         lambda rego: rego.replace('"broker.url",', '"broker.url", "engine.user",'),
         lambda rego: rego.replace('"HF_TOKEN"', '"LD_PRELOAD"'),
         lambda rego: rego.replace('  "image": "', '  "image": "other", "image": "'),
+        lambda rego: rego.replace("@sha256:", ":sha256-"),  # a tag, which the registry's owner can move
         lambda rego: rego.replace('"unsafe_settings": []', '"unsafe_settings": {"a": "engine.user = 1"}'),
     ],
 )

@@ -24,7 +24,9 @@ answer := found if {
     name := input.name
     request := input.request
     state := input.state
+    pins := object.get(input, "pins", data.agent_policy.pins)
     found := data.agent_policy[name] with input as request with data.pstate as state
+        with data.agent_policy.pins as pins
 }
 """
 
@@ -36,8 +38,8 @@ class Agent:
         self._client = client
         self.state = {}
 
-    def allows(self, name, request):
-        question = {"name": name, "request": request, "state": self.state}
+    def allows(self, name, request, pins=None):
+        question = {"name": name, "request": request, "state": self.state} | ({"pins": pins} if pins else {})
         answer = self._client.post("/v1/data/harness/answer", json={"input": question}).raise_for_status()
         result = answer.json().get("result", False)
         if isinstance(result, bool):

@@ -8,16 +8,16 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import StrictBool
+from pydantic import Field, StrictBool
 
 from sealgate.documents.model import Document
 
 POLICY_FILE = "policy.rego"
 
 # One `chart_fingerprint` for each revision of the chart's policy. Owners keep running older ones.
-_CHART_FINGERPRINTS = frozenset({"26d67d25421ca1bb2f0d8984a609540a5dc4d98d4d83ff24750183f25449eb66"})
+_CHART_FINGERPRINTS = frozenset({"678f7792b8c3123ee15e5dbe8ec1a3d8e05975db9f891c8460210d455a217fd9"})
 _OPEN_DOOR = re.compile(
     r"(?m)^(default +)?(ExecProcessRequest|SetPolicyRequest|AllowRequestsFailingPolicy) *:?= *true *$"
 )
@@ -42,7 +42,7 @@ class AgentPolicy:
 class _Choices(Document):
     """The pins that come from the chart's values."""
 
-    image: str
+    image: Annotated[str, Field(pattern=r"^[^@]+@sha256:[0-9a-f]{64}$")]  # a tag would fix no code
     env: tuple[str, ...]
     unsafe_settings: tuple[str, ...]
     image_disk: StrictBool

@@ -21,7 +21,7 @@ server:
   modelVolume: {} # claimName, and subPath if the model is not at the top
 
   # One of these two.
-  broker: {} # url, public_key, certificate
+  broker: {} # url, fallback_urls, public_key, certificate
   public: false
 
   engine:

@@ -163,6 +163,16 @@ environment_ok if {
 	role == "server"
 	every variable in oci.Process.Env { is_allowed_variable(variable) }
 	every pinned in pins.env { pinned in oci.Process.Env }
+	every given in oci.Process.Env { spares_the_shell(given) }
+}
+
+# The shell runs as root before the entry point clears anything, and the pins come from the operator's values.
+spares_the_shell(variable) if {
+	not regex.match("^(LD_|BASH_|GCONV_PATH=|GLIBC_TUNABLES=|LOCPATH=)", variable)
+}
+
+spares_the_shell(variable) if {
+	regex.match("^LD_LIBRARY_PATH=((/(usr|opt|lib|lib64)(/[A-Za-z0-9_][A-Za-z0-9._+-]*)*/?)?(:|$))+$", variable)
 }
 
 is_allowed_variable(variable) if variable in pins.env
@@ -401,7 +411,7 @@ fields_ok if {
 # --- The network. The engine is on loopback, which the host must not rename, shadow or route.
 
 UpdateInterfaceRequest if {
-	input.interface.name != "lo"
+	is_other_interface(input.interface.name)
 	regex.match("^([0-9a-fA-F]{2}:){5}[0-9a-fA-F]{2}$", input.interface.hwAddr)
 	input.interface.hwAddr != "00:00:00:00:00:00"
 	input.interface.raw_flags in {0, 128} # IFF_NOARP
@@ -410,17 +420,23 @@ UpdateInterfaceRequest if {
 
 UpdateRoutesRequest if {
 	every route in input.routes.Routes {
-		route.device != "lo"
+		is_other_interface(route.device)
 		every address in [route.dest, route.source, route.gateway] { not is_loopback(address) }
 	}
 }
 
 AddARPNeighborsRequest if {
 	every neighbor in input.neighbors.ARPNeighbors {
-		neighbor.device != "lo"
+		is_other_interface(neighbor.device)
 		neighbor.toIPAddress.address != ""
 		not is_loopback(neighbor.toIPAddress.address)
 	}
+}
+
+# The kernel ends a name at a NUL, and NCCL takes every name that starts with "lo".
+is_other_interface(name) if {
+	regex.match("^[A-Za-z0-9][A-Za-z0-9._-]{0,14}$", name)
+	not startswith(name, "lo")
 }
 
 is_loopback(address) if regex.match("^(127\\.|[0:]+:0*1(/|$))", address)

@@ -2,6 +2,7 @@
 
 # Any value.
 free_settings:
+  - broker.fallback_urls
   - broker.public_key
   - broker.url
   - engine.context_length
