@@ -1,16 +1,17 @@
+import gzip
 import json
 import stat
 
 import openai
 import pytest
 
-from sealgate.client import _connection
+from sealgate.client import _call, _connection
 from sealgate.errors import Refusal
 from sealgate.protocol import ehbp
 from sealgate.protocol.receipt import load_receipt
 from tests.support.attesting import failing
 from tests.support.fleet import OTHER_DIGEST, haproxy, middleman
-from tests.support.gateway import CHAT, MARKER
+from tests.support.gateway import CHAT, HELLO, MARKER
 from tests.support.paced_engine import text_of
 
 ANSWER = text_of(10)
@@ -42,6 +43,7 @@ def test_a_balancer_that_ends_tls_sees_neither_prompt_nor_answer(fleet, through,
             caller.ask(n=-1)
     assert MARKER in repr(fleet.engine.requests)
     assert not balancer.saw(MARKER) and not balancer.saw("cache_salt")
+    assert b'"list"' in answers.pop(4).body  # the answer to a GET cannot be encrypted
     assert len(answers) == 5 and "paced" not in repr(answers)
 
 
@@ -117,6 +119,37 @@ def test_a_balancer_cannot_cut_or_relabel_an_answer_unnoticed(fleet, replica, th
         balancer.alter = lambda answer: setattr(answer, "status", 200)
         with pytest.raises(openai.APIConnectionError):
             caller.ask(n=-1)
+
+
+def test_a_balancer_cannot_change_how_an_answer_is_read(replica, through, tmp_path):
+    def recode(answer):
+        answer.headers["content-type"] = "application/json; charset=cp037"
+
+    with middleman(tmp_path, replica, alter=recode) as balancer:
+        caller = through(balancer)
+        answer = caller.wait(caller.client.chat.completions.with_raw_response.create(**HELLO))
+    assert ANSWER in answer.http_response.text
+
+
+@pytest.mark.parametrize("media_type", ["application/json", "text/event-stream"])
+def test_what_a_balancer_writes_itself_is_bounded(replica, through, tmp_path, monkeypatch, media_type):
+    def flood(answer):
+        answer.headers, answer.body = {"content-type": media_type}, bytes(2000)
+
+    def bomb(answer):
+        answer.status, answer.headers = 500, {"content-type": media_type, "content-encoding": "gzip"}
+        answer.body = gzip.compress(bytes(100_000))
+
+    monkeypatch.setattr(_call, "MAX_UNPROVEN_BYTES", 1000, raising=False)
+    with middleman(tmp_path, replica, alter=flood) as balancer:
+        caller = through(balancer)
+        with pytest.raises(openai.APIConnectionError) as caught:
+            caller.wait(caller.client.models.list())
+        assert "more than 1,000 bytes" in str(caught.value.__cause__)
+        balancer.alter = bomb
+        with pytest.raises(openai.InternalServerError) as caught:
+            caller.ask()
+        assert len(caught.value.response.content) < 1000
 
 
 def test_each_answer_leaves_a_checked_receipt_under_its_request_id(replica, connect, tmp_path):

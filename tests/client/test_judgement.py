@@ -7,8 +7,8 @@ import pytest
 from sealgate.errors import InputError
 from sealgate.log.notes import Signer
 from sealgate.policy import Trust, caller, judge, load_policy, verify_bundle
-from sealgate.protocol.answer import Answer
-from sealgate.protocol.binding import fresh_report_data
+from sealgate.protocol.answer import Answer, SignedAnswer
+from sealgate.protocol.binding import fresh_report_data, labelled
 from sealgate.protocol.bundle import Published
 from tests.support.attesting import failing
 from tests.support.fleet import DAY, DIGEST, HOUR, OTHER_DIGEST, Boot
@@ -170,6 +170,22 @@ def test_fresh_evidence_must_be_over_our_nonce_and_from_the_same_image(fleet, tr
     ):
         with failing("fresh.mismatch"):
             judged(with_fresh(published, other.hardware), trusting(), nonce=NONCE)
+
+
+def test_fresh_evidence_cannot_pass_as_a_boots_whatever_the_nonce(boot, published, by_policy):
+    bundle = published.bundle
+    for nonce in (bundle.session_nonce, bundle.identity_digest, bundle.gpu_nonce):
+        cpu = with_fresh(published, boot.hardware, nonce).fresh
+        swapped = bundle.model_copy(update={"evidence": bundle.evidence.model_copy(update={"cpu": cpu})})
+        with failing("binding.report-data"):
+            verify_bundle(swapped, by_policy.policy.roots, at=bundle.issued_at)
+
+
+def test_a_grant_of_a_later_version_tells_the_caller_to_upgrade(fleet, published, trusting):
+    payload = json.dumps(json.loads(published.grant.payload) | {"version": 2})
+    later = SignedAnswer(payload=payload, signature=fleet.broker.sign(labelled("answer", payload.encode())))
+    with failing("bundle.version"):
+        judged(published.model_copy(update={"grant": later}), trusting())
 
 
 def test_a_field_of_a_later_release_is_ignored(published, by_policy):

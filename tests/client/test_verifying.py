@@ -1,4 +1,5 @@
 import asyncio
+import codecs
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 import sealgate.client
 from sealgate.client import AsyncVerifyingClient, VerifyingClient, _link, _verdicts
 from sealgate.client._bodies import WholeEvents, salted
-from sealgate.errors import InputError, Refusal
+from sealgate.errors import CouldNotCheck, InputError, Refusal
 from sealgate.policy import Trust, load_policy, verify_bundle
 from sealgate.protocol.bundle import Published
 from sealgate_server.certificates import self_signed
@@ -198,6 +199,26 @@ def test_connections_that_open_together_share_one_judgement(replica, connect, mo
     assert len(judged) == 1
 
 
+def test_a_forked_child_leaves_its_parents_connection_alone(fleet, replica, arrived):
+    """Both would encrypt their next record with the same key and nonce."""
+    program = f"""
+import os
+from sealgate.client import VerifyingClient
+http = VerifyingClient(policy={str(fleet.policy)!r})
+ask = lambda: http.get("{replica.url}/openapi.json", timeout=30).raise_for_status()
+ask()
+if os.fork() == 0:
+    ask()
+    http.close()
+    os._exit(0)
+assert os.wait()[1] == 0
+ask()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    _, parent, child, parent_again = (scope["client"] for scope in arrived)
+    assert parent == parent_again != child
+
+
 def test_the_oldest_verdict_makes_room(fleet, monkeypatch):
     monkeypatch.setattr(_verdicts, "MAX_VERDICTS", 2)
     verdicts, boots = _verdicts.Verdicts(Trust(load_policy(fleet.policy))), [Boot(fleet) for _ in range(3)]
@@ -254,9 +275,18 @@ def test_each_client_has_a_cache_of_its_own_unless_it_brings_a_salt(fleet, repli
 @pytest.mark.parametrize(
     "fields", [{"a": 1}, {"cache_salt": None}, {"cache_salt": ""}, {"metadata": {"cache_salt": "x"}}]
 )
-def test_only_a_real_salt_displaces_ours(fields):
-    body = b" \n" + json.dumps(fields, indent=1).encode()
-    assert json.loads(salted(CHAT.encode(), body, "secret")) == fields | {"cache_salt": "secret"}
+@pytest.mark.parametrize("start", [b" \n", codecs.BOM_UTF8])
+def test_only_a_real_salt_displaces_ours(fields, start):
+    body = start + json.dumps(fields, indent=1).encode()
+    assert json.loads(salted(body, "secret")) == fields | {"cache_salt": "secret"}
+
+
+def test_every_body_that_the_server_takes_has_the_salt(fleet, replica):
+    body, headers = json.dumps(HELLO).encode(), {"authorization": f"Bearer {fleet.api_key}"}
+    with VerifyingClient(policy=fleet.policy) as http:
+        for path, start in ((CHAT, b""), (CHAT, codecs.BOM_UTF8), ("/v1/chat/%63ompletions", b"")):
+            http.post(replica.url + path, content=start + body, headers=headers).raise_for_status()
+    assert len({request.body["cache_salt"] for request in fleet.engine.requests}) == 1
 
 
 def test_nothing_routes_round_it(fleet, replica, connect, tmp_path, monkeypatch):
@@ -283,7 +313,9 @@ def test_nothing_routes_round_it(fleet, replica, connect, tmp_path, monkeypatch)
     assert not plain.requests and not relay.saw(MARKER)
 
 
-@pytest.mark.parametrize("reply", [(404, b""), (200, b"<html>"), (200, b'{"version":2}'), (200, b" " * 2000)])
+@pytest.mark.parametrize(
+    "reply", [(404, b""), (200, b"<html>"), (200, b'{"version":"2"}'), (200, b" " * 2000)]
+)
 def test_another_kind_of_server_gets_nothing(connect, monkeypatch, reply):
     monkeypatch.setattr(_link, "MAX_TEXT_BYTES", 1000)
     tls = self_signed("other", [])
@@ -291,6 +323,24 @@ def test_another_kind_of_server_gets_nothing(connect, monkeypatch, reply):
     with listening(app, tls=context) as (listener, _), failing("connection.no-evidence"):
         connect(f"https://127.0.0.1:{listener.port}").text()
     assert [request.path for request in app.requests] == [EVIDENCE]
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"later": True}])
+def test_a_newer_server_gets_nothing_and_the_caller_is_told_to_upgrade(fleet, connect, arrived, change):
+    with fleet.replica() as newer:
+        shown = json.loads(newer.status.attestation_document)
+        bundle = shown["bundle"]
+        identity = json.dumps(json.loads(bundle["identity"]) | change)
+        for document in (
+            {"version": 2},
+            shown | {"bundle": bundle | change},
+            shown | {"bundle": bundle | {"identity": identity}},
+            shown | {"bundle": bundle | {"evidence": bundle["evidence"] | change}},
+        ):
+            newer.status.attestation_document = json.dumps(document).encode()
+            with pytest.raises(CouldNotCheck, match=r"\[bundle\.version\].*Upgrade"):
+                connect(newer.url).text()
+    assert paths(arrived) == [EVIDENCE] * 4
 
 
 @pytest.mark.parametrize(
@@ -314,5 +364,6 @@ def test_bad_arguments_fail_at_once(fleet, options, message):
 def test_it_is_small_and_imports_nothing_that_other_systems_lack():
     assert sealgate.client.__all__ == ["AsyncVerifyingClient", "VerifyingClient"]
     absent = ("fcntl", "resource", "pwd", "grp", "termios", "uvloop", "sealgate_server")
+    absent += ("fastapi", "starlette", "uvicorn", "aiohttp", "pynvml", "typer")
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import sealgate.client"
     subprocess.run([sys.executable, "-c", program], check=True)

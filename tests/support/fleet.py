@@ -158,7 +158,7 @@ class Middleman:
     """Ends TLS on its own key, passes each request to the next of `urls`, and keeps all that it sees."""
 
     urls: list
-    alter: object = None  # changes the status, headers or body of an answer to a POST
+    alter: object = None  # changes the status, headers or body of an answer from /v1
     keep_alive: bool = True
     seen: list = field(default_factory=list)
     url: str = ""
@@ -182,7 +182,7 @@ class Middleman:
         answer = SimpleNamespace(status=got.status_code, headers=kept, body=got.content)
         if not self.keep_alive:
             kept["connection"] = "close"
-        if self.alter and scope["method"] == "POST":
+        if self.alter and scope["path"].startswith("/v1/"):
             self.alter(answer)
         headers = [(name.encode(), value.encode()) for name, value in answer.headers.items()]
         await send({"type": "http.response.start", "status": answer.status, "headers": headers})

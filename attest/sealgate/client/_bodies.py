@@ -1,11 +1,11 @@
 """What the client adds to a request's body, and demands of an answer's."""
 
+import codecs
 import re
 
 import httpcore2
 import orjson
 
-_GENERATING = (b"/v1/chat/completions", b"/v1/completions", b"/v1/responses")
 _OBJECT_START = re.compile(rb'\s*\{(?=\s*")')
 _EVENT_END = b"\n\n"
 
@@ -16,17 +16,21 @@ _TERMINAL = re.compile(
 )
 
 
-def salted(path: bytes, body: bytes, salt: str) -> bytes:
-    """With our `cache_salt`, unless it has one. What is no JSON object is left for the server to refuse."""
-    if not path.endswith(_GENERATING) or not (start := _OBJECT_START.match(body)):
+def salted(body: bytes, salt: str) -> bytes:
+    """With our `cache_salt`, unless it has one. What is no JSON object is left for the server to refuse.
+
+    On every route, since a path has several spellings and a balancer can change it.
+    """
+    body = body.removeprefix(codecs.BOM_UTF8)
+    if not (start := _OBJECT_START.match(body)):
         return body
     if b'"cache_salt"' not in body:  # the usual case, which needs no parsing
         return b"".join((b'{"cache_salt":"%b",' % salt.encode(), memoryview(body)[start.end() :]))
     try:
         fields = orjson.loads(body)
-    except orjson.JSONDecodeError:
+        return body if fields.get("cache_salt") else orjson.dumps(fields | {"cache_salt": salt})
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         return body
-    return body if fields.get("cache_salt") else orjson.dumps(fields | {"cache_salt": salt})
 
 
 def require_whole_json(body: bytearray, status: int) -> None:

@@ -20,7 +20,7 @@ from sealgate.policy import Verdict
 from sealgate.protocol import ehbp
 from sealgate.protocol.receipt import RECEIPT_HEADER, SALT_HEADER, ReceiptChecker, SavedReceipt
 
-MAX_ERROR_BYTES = 1 << 20
+MAX_UNPROVEN_BYTES = 1 << 20  # of an error, and of any answer that a balancer may have written
 
 _FRAMING = (b"content-length", b"transfer-encoding")
 _OURS = (*_FRAMING, b"accept-encoding", b"upgrade", ehbp.KEY_HEADER.encode(), SALT_HEADER.encode())
@@ -30,13 +30,15 @@ _REQUEST_ID = re.compile(r"req_[0-9a-f]{24}")
 class Call:
     def __init__(self, request: httpcore2.Request, body: bytes, verdict: Verdict, settings: Settings) -> None:
         self._sender = ehbp.Sender(verdict.identity.keys.body) if settings.ehbp and body else None
+        self._ehbp = settings.ehbp
         self._reader: ehbp.FrameReader | None = None
         self._checker: ReceiptChecker | None = None
         self._folder, self._request_id = settings.receipts, ""
         self._events = WholeEvents()
         added = {"accept-encoding": "identity"}
         if settings.receipts and body:
-            path, secret = path_of(request).decode(), self._sender.secret if self._sender else None
+            path = request.url.target.partition(b"?")[0].decode()
+            secret = self._sender.secret if self._sender else None
             self._checker = ReceiptChecker(verdict.published, path, body, ehbp_secret=secret)
             added |= self._checker.headers
         if self._sender:
@@ -53,9 +55,10 @@ class Call:
     async def receive(self, io: Io, response: httpcore2.Response) -> tuple[httpcore2.Response, bytes]:
         """The answer as the caller gets it, and its body if it is an error."""
         failed, nonce = response.status >= 400, header(response, ehbp.NONCE_HEADER)
-        streamed = not failed and (header(response, "content-type") or "").startswith("text/event-stream")
         if self._sender and (nonce is not None or not failed):  # a balancer's own errors are plain
             self._reader = self._sender.response_reader(nonce)
+        unproven = failed or (self._ehbp and not self._reader)
+        streamed = not unproven and (header(response, "content-type") or "").startswith("text/event-stream")
         if failed:
             self._checker = None
         elif self._checker:
@@ -65,24 +68,33 @@ class Call:
         content: Any
         if streamed:
             content = (_AsyncStream if isinstance(io, AsyncIo) else _Stream)(response, self)
-        elif failed or self._reader or self._checker:
-            content = await self._read_whole(io, response)
+        elif unproven or self._reader or self._checker:
+            content = await self._read_whole(io, response, unproven=unproven)
         else:
             return response, b""
-        dropped = (*_FRAMING, b"content-encoding") if self._reader else ()
-        headers = [(name, value) for name, value in response.headers if name.lower() not in dropped]
+        headers = self._headers_of(response, streamed=streamed)
         checked = httpcore2.Response(
             response.status, headers=headers, content=content, extensions=response.extensions
         )
         return checked, content if failed else b""
 
-    async def _read_whole(self, io: Io, response: httpcore2.Response) -> bytes:
+    def _headers_of(self, response: httpcore2.Response, *, streamed: bool) -> list[tuple[bytes, bytes]]:
+        """A balancer may not choose a compression, nor the character set of the server's answer."""
+        if not self._ehbp:
+            return response.headers
+        dropped = (*_FRAMING, b"content-encoding", *([b"content-type"] if self._reader else []))
+        headers = [(name, value) for name, value in response.headers if name.lower() not in dropped]
+        if self._reader:
+            headers.append((b"content-type", b"text/event-stream" if streamed else b"application/json"))
+        return headers
+
+    async def _read_whole(self, io: Io, response: httpcore2.Response, *, unproven: bool) -> bytes:
         body = bytearray()
 
         def take(part: bytes) -> None:
             body.extend(self._open(part))
-            if response.status >= 400 and len(body) > MAX_ERROR_BYTES:
-                raise httpcore2.RemoteProtocolError(f"an error of more than {MAX_ERROR_BYTES:,} bytes")
+            if unproven and len(body) > MAX_UNPROVEN_BYTES:
+                raise httpcore2.RemoteProtocolError(f"an answer of more than {MAX_UNPROVEN_BYTES:,} bytes")
 
         await io.pour(response.stream, take)
         await io.close(response)
@@ -128,10 +140,6 @@ def showing_next_step() -> Iterator[None]:
     except Refusal as error:
         error.args = (f"{error}. {error.next_step}",)
         raise
-
-
-def path_of(request: httpcore2.Request) -> bytes:
-    return request.url.target.partition(b"?")[0]
 
 
 def _save(receipt: SavedReceipt, folder: Path, request_id: str) -> None:

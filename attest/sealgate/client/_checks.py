@@ -30,8 +30,8 @@ NOT_READY = Check(
 NO_EVIDENCE = Check(
     "connection.no-evidence",
     Kind.COULD_NOT_CHECK,
-    "The server shows no evidence that this release can read",
-    "Check that the URL is that of a Sealgate server, and run a release as new as the server's.",
+    "The server shows no evidence that can be read",
+    "Check that the URL is that of a Sealgate server.",
 )
 BODY_KEY = Check(
     "connection.body-key",

@@ -1,5 +1,6 @@
 """A pooled connection that carries a request only while a verdict on its peer holds."""
 
+import os
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +9,7 @@ import httpcore2
 
 from sealgate.client import _checks as checks
 from sealgate.client._bodies import salted
-from sealgate.client._call import Call, path_of, showing_next_step
+from sealgate.client._call import Call, showing_next_step
 from sealgate.client._io import AsyncIo, BlockingIo, Io, run
 from sealgate.client._link import DROPPED, Busy, Link, connect, fetch, pauses
 from sealgate.client._settings import Settings
@@ -38,6 +39,8 @@ class _Verified:
         if not self._sending.acquire(blocking=False):
             raise httpcore2.ConnectionNotAvailable
         try:
+            if self._link and self._link.process != os.getpid():
+                self._link = None  # after a fork, both sides would encrypt with the same key and nonce
             if self._used and not (self._link and self._link.http.is_idle()):
                 raise httpcore2.ConnectionNotAvailable
             self._used = True
@@ -55,7 +58,7 @@ class _Verified:
             raise httpcore2.UnsupportedProtocol("a server can be verified only over https://")
         io, parts = self._io, list[bytes]()
         await io.pour(request.stream, parts.append)
-        body = salted(path_of(request), b"".join(parts), self._settings.cache_salt)
+        body = salted(b"".join(parts), self._settings.cache_salt)
         timeout = request.extensions.get("timeout", {}).get("connect")
         waits, misses = pauses(timeout), 0
         while True:

@@ -1,9 +1,10 @@
 """A TLS connection to a peer that is not verified yet, and the one request that such a peer may see."""
 
+import os
 import ssl
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpcore2
 
@@ -54,6 +55,7 @@ class Link:
     origin: httpcore2.Origin
     http: Http
     certificate: bytes
+    process: int = field(default_factory=os.getpid)
 
 
 async def connect(io: Io, origin: httpcore2.Origin, tls: ssl.SSLContext, timeout: float | None) -> Link:

@@ -8,10 +8,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from sealgate.client import _checks as checks
-from sealgate.documents.parsing import parse_json
 from sealgate.errors import InputError
 from sealgate.policy import Trust, Verdict, judge
-from sealgate.protocol.bundle import Published
+from sealgate.protocol.bundle import Published, parse_from_server
 
 MAX_VERDICTS = 256
 
@@ -35,7 +34,7 @@ def require_tls_key(verdict: Verdict, observed: bytes) -> None:
 
 def read_published(document: bytes) -> Published:
     try:
-        return parse_json(Published, document, "its answer")
+        return parse_from_server(Published, document, "its answer")
     except InputError as error:
         raise checks.NO_EVIDENCE.error("a bundle of version 1", error) from None
 

@@ -6,7 +6,16 @@ from functools import partial
 
 from cryptography import x509
 
-from sealgate.errors import Failure, InputError, Kind, NotAllowed, NotGenuine, raise_if_any, refusal
+from sealgate.errors import (
+    CouldNotCheck,
+    Failure,
+    InputError,
+    Kind,
+    NotAllowed,
+    NotGenuine,
+    raise_if_any,
+    refusal,
+)
 from sealgate.evidence.claims import Claims, CpuClaims
 from sealgate.evidence.roots import VENDOR_ROOTS, Roots
 from sealgate.evidence.types import CpuEvidence
@@ -20,6 +29,7 @@ from sealgate.protocol.answer import Grant
 from sealgate.protocol.binding import fresh_report_data
 from sealgate.protocol.bundle import Bundle, Published
 from sealgate.protocol.identity import Identity, parse_identity
+from sealgate.protocol.proof_checks import BUNDLE_VERSION
 from sealgate.verify.certificates import CLOCK_SKEW_SECONDS, fingerprint, iso_time
 from sealgate.verify.cpu import require_report_data, verify_cpu
 
@@ -108,6 +118,8 @@ def _open_grant(published: Published, identity: Identity) -> tuple[Grant | None,
         )
     except NotGenuine as error:
         raise checks.GRANT_MISMATCH.error(error.failures[0].expected, error.failures[0].observed) from None
+    except CouldNotCheck:
+        raise BUNDLE_VERSION.error("a grant of version 1", "another") from None
     if answer.grant is None:
         raise checks.GRANT_MISMATCH.error("granted", answer.outcome)
     if answer.grant.bundle_digest != (digest := bundle.digest):

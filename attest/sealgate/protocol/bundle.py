@@ -1,17 +1,22 @@
 """A bundle is all that a verifier needs: identity, evidence and endorsements."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, ValidationError
 
+from sealgate import __version__
 from sealgate.documents.files import decode_text
 from sealgate.documents.model import Base64, Document, Hex32
-from sealgate.documents.parsing import parse_json
+from sealgate.documents.parsing import describe, parse_json
+from sealgate.errors import InputError
 from sealgate.evidence.types import CpuEvidence, Endorsements, Evidence
-from sealgate.protocol import binding
+from sealgate.protocol import binding, proof_checks
 from sealgate.protocol.answer import SignedAnswer
 from sealgate.protocol.identity import IdentityText
+
+_Holder = TypeVar("_Holder", bound=Document)
+_MAX_UNKNOWN_PARTS = 1000  # with more, it is another kind of document
 
 
 class Attestation(Document):
@@ -65,6 +70,22 @@ class Published(Document):
     bundle: Bundle
     grant: SignedAnswer | None = None  # None for a public model
     fresh: CpuEvidence | None = None  # over `binding.fresh_report_data`, if the caller sent a nonce
+
+
+def parse_from_server(model: type[_Holder], data: bytes | str, source: object) -> _Holder:
+    """Like `parse_json`, for a document that holds a bundle. It tells a later format from a broken one."""
+    try:
+        return model.model_validate_json(data)
+    except ValidationError as error:
+        for problem in error.errors() if error.error_count() <= _MAX_UNKNOWN_PARTS else ():
+            place, value = problem["loc"], problem["input"]
+            unknown = problem["type"] in ("extra_forbidden", "literal_error") and "bundle" in place
+            if unknown or (place[-1:] == ("version",) and isinstance(value, int) and value > 1):
+                found = f"an unknown `{'.'.join(map(str, place))}`"
+                raise proof_checks.BUNDLE_VERSION.error(
+                    f"the format of release {__version__}", found
+                ) from None
+        raise InputError(f"{source}: {describe(model, error)}") from None
 
 
 def read_bundle(data: bytes, source: object) -> Bundle:

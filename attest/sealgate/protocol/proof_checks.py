@@ -1,9 +1,15 @@
-"""Ways in which an encrypted body or a receipt can be wrong."""
+"""Ways in which what a server sends its caller can be wrong: its format, an encrypted body, a receipt."""
 
 from sealgate.errors import Check, Kind
 
 _PATH = "Something between the caller and the server alters traffic. Check that path."
 
+BUNDLE_VERSION = Check(
+    "bundle.version",
+    Kind.COULD_NOT_CHECK,
+    "The server's evidence is in the format of a later release",
+    "Upgrade Sealgate on this machine to the server's release or a later one.",
+)
 EHBP_KEY = Check(
     "ehbp.key",
     Kind.COULD_NOT_CHECK,

@@ -12,12 +12,11 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from sealgate.documents.files import read_text
 from sealgate.documents.model import Base64, Document, Hex32
-from sealgate.documents.parsing import parse_json
-from sealgate.errors import InputError, raise_if_any
+from sealgate.errors import SealgateError, raise_if_any
 from sealgate.log.notes import Signer, VerifierKey
 from sealgate.protocol import proof_checks as checks
 from sealgate.protocol.binding import digest_of, labelled
-from sealgate.protocol.bundle import Published
+from sealgate.protocol.bundle import Published, parse_from_server
 from sealgate.protocol.identity import parse_identity
 
 SALT_HEADER = "sealgate-receipt-salt"  # of a request
@@ -141,8 +140,8 @@ def load_receipt(path: Path) -> SavedReceipt:
     """Reads the file, and checks nothing but its form."""
     text = read_text(path, MAX_SAVED_BYTES)
     try:
-        return parse_json(SavedReceipt, text, path)
-    except InputError:
+        return parse_from_server(SavedReceipt, text, path)
+    except SealgateError:
         if (version := _stated_version(text)) > 1:
             raise checks.RECEIPT_VERSION.error("a file of version 1", version) from None
         raise
