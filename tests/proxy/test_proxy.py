@@ -133,6 +133,19 @@ def test_web_pages_are_refused_and_other_names_only_on_loopback(fleet, replica, 
             assert http.post(CHAT, content=bytes(1001)).status_code == 413
 
 
+@pytest.mark.parametrize(("limit", "value"), [("MAX_OPEN_REQUESTS", 1), ("MAX_HELD_BYTES", 1500)])
+def test_beyond_its_limits_it_refuses_at_once_and_recovers(fleet, replica, monkeypatch, limit, value):
+    monkeypatch.setattr(proxy_app, limit, value)
+    monkeypatch.setattr(fleet.engine, "token_seconds", 600)
+    body = {**HELLO, "user": "x" * 1000, "max_tokens": 1}
+    with proxied(fleet, replica) as (_, http):
+        with http.stream("POST", CHAT, json=body | {"stream": True, "max_tokens": 5}):
+            refused = http.post(CHAT, json=body)
+            assert (refused.status_code, refused.json()["error"]["code"]) == (503, "overloaded")
+            assert http.get("/healthz").status_code == 200
+        eventually(lambda: http.post(CHAT, json=body).status_code == 200)
+
+
 def test_listen_addresses():
     assert listen_address("9000") == ("127.0.0.1", 9000)
     assert listen_address(" 0.0.0.0:80") == ("0.0.0.0", 80)

@@ -8,12 +8,15 @@ from contextlib import aclosing
 import httpx2
 from starlette.types import Receive, Scope, Send
 
+from sealgate.client._transports import MAX_CONNECTIONS
 from sealgate.documents.urls import is_loopback
 from sealgate.errors import SealgateError
 from sealgate_server.proxy.errors import ProxyError, from_upstream
 
 HEALTH_ROUTE = "/healthz"
 MAX_BODY_BYTES = 64 << 20  # the server's own limit
+MAX_HELD_BYTES = 1 << 30  # the bodies of all open requests together
+MAX_OPEN_REQUESTS = MAX_CONNECTIONS  # so that none waits for a connection
 
 _TO_SERVER = frozenset({b"authorization", b"accept", b"content-type", b"content-encoding"})
 _TO_CALLER = (b"content-type", b"cache-control", b"retry-after", b"allow", b"x-request-id", b"sealgate-")
@@ -28,6 +31,7 @@ class Proxy:
 
     def __init__(self, server: httpx2.URL, client: httpx2.AsyncClient, *, loopback_only: bool) -> None:
         self._server, self._client, self._loopback_only = server, client, loopback_only
+        self._open_requests = self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -38,7 +42,7 @@ class Proxy:
                 raise ProxyError(404, "unknown_url", "There is no such route. The API is under /v1.")
             else:
                 with scope["peer"]:  # a caller that leaves cancels this, which closes the server's connection
-                    await self._forward(scope, await _read_body(receive), send)
+                    await self._take(scope, receive, send)
         except ProxyError as error:
             headers = [(b"content-type", b"application/json")]
             if error.final:
@@ -52,6 +56,32 @@ class Proxy:
         if self._loopback_only and not _names_loopback(headers.get(b"host", b"")):
             message = "sealgate proxy listens on loopback. Call it as localhost or by its address."
             raise ProxyError(403, "host_refused", message)
+
+    async def _take(self, scope: Scope, receive: Receive, send: Send) -> None:
+        parts, size, more = [], 0, True
+        self._open_requests += 1
+        try:
+            if self._open_requests > MAX_OPEN_REQUESTS:
+                raise _overloaded()
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise asyncio.CancelledError
+                part, more = message["body"], message["more_body"]
+                parts.append(part)
+                size += len(part)
+                self._held_bytes += len(part)
+                if size > MAX_BODY_BYTES:
+                    reason = f"The body is larger than {MAX_BODY_BYTES:,} bytes."
+                    raise ProxyError(413, "request_too_large", reason)
+                if self._held_bytes > MAX_HELD_BYTES:
+                    raise _overloaded()
+            body = b"".join(parts)
+            parts.clear()
+            await self._forward(scope, body, send)
+        finally:
+            self._open_requests -= 1
+            self._held_bytes -= size
 
     async def _forward(self, scope: Scope, body: bytes, send: Send) -> None:
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
@@ -93,17 +123,8 @@ def _logged(cause: SealgateError | httpx2.TransportError) -> ProxyError:
     return error
 
 
-async def _read_body(receive: Receive) -> bytes:
-    body = bytearray()
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise asyncio.CancelledError
-        body += message["body"]
-        if len(body) > MAX_BODY_BYTES:
-            raise ProxyError(413, "request_too_large", f"The body is larger than {MAX_BODY_BYTES:,} bytes.")
-        if not message["more_body"]:
-            return bytes(body)
+def _overloaded() -> ProxyError:
+    return ProxyError(503, "overloaded", "sealgate proxy has too many open requests. Try again shortly.")
 
 
 async def _send_whole(send: Send, status: int, headers: _Headers, body: bytes) -> None:

@@ -41,6 +41,4 @@ def from_upstream(error: SealgateError | httpx2.TransportError) -> ProxyError:
     if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
         reason = printable(str(error) or "no answer in time")
         return ProxyError(502, "server_unreachable", f"sealgate proxy cannot reach the server: {reason}")
-    if isinstance(error, httpx2.PoolTimeout):
-        return ProxyError(503, "overloaded", "sealgate proxy has too many open requests.")
     return ProxyError(502, "answer_cut", "The server's answer was cut before its end.")
