@@ -1,3 +1,6 @@
+import os
+from typing import Literal
+
 import pytest
 
 from sealgate.documents.editing import append_table
@@ -9,6 +12,8 @@ from sealgate.errors import InputError
 class Entry(Document):
     name: Name
     digest: Hex32 | None = None
+    status: Literal["UpToDate", "OutOfDate"] = "UpToDate"
+    version: Literal[1] = 1
 
 
 class Sample(Document):
@@ -51,6 +56,15 @@ def test_hex_as_people_paste_it(tmp_path):
         (TEXT + 'digest = "abcd"', r"`entry\[1\].digest`: must be 32 bytes"),
         ('every = "soon"', "`every`: must be a number of seconds or a duration"),
         ("every = true", "`every`"),
+        (TEXT + "every = 5", r"`entry\[1\].every` .*belongs at the top"),
+        ('status = "UpToDate"', "belongs directly under `entry`"),
+        (TEXT + 'status = "up-to-date"', "did you mean `UpToDate`"),
+        (TEXT + 'version = "1"', "a number has no quotes"),
+        (TEXT.replace('"x"', '"Acme Inc"'), "name`: must be a letter or digit"),
+        ('file = ""', "`file`: must be a path"),
+        ('file = "a\\u0000"', "`file`: must be a path"),
+        ('file = "~no-such-user/a"', "`file`: starts with ~"),
+        pytest.param("every = " + "9" * 5000, "not valid TOML", id="huge number"),
         ("every = ", "not valid TOML"),
         (b"# caf\xe9\n", "line 1 is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply|not valid TOML"),
@@ -67,6 +81,10 @@ def test_a_mistake_names_its_file_and_cause(tmp_path, content, message):
         (f"```toml\n{TEXT}```", "fence"),
         ("every = \u201c1m\u201d", "curly"),
         ("every\u00a0= 1", "non-breaking"),
+        ("# \u201cours\u201d\nevery = 15m\n", "duration needs quotes"),
+        ('file = "C:\\Users\\me"\n', "forward slashes"),
+        ("on = True\n", "lower case"),
+        ("file = keys/a.pem\n", "double quotes"),
     ],
 )
 def test_a_slip_of_pasting_is_named(tmp_path, content, hint):
@@ -83,3 +101,14 @@ def test_appending_keeps_comments_and_writes_nothing_invalid(tmp_path):
         append_table(Sample, path, "entry", {"name": "../z"})
     assert [entry.name for entry in load_toml(Sample, path).entry] == ["x", "y"]
     assert path.read_text().startswith("# mine\n")
+
+
+def test_an_edit_keeps_who_may_read_the_file(tmp_path):
+    load(tmp_path, TEXT)
+    path = tmp_path / "sample.toml"
+    owner = (10001, 10002) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(path, *owner)
+    path.chmod(0o640)
+    append_table(Sample, path, "entry", {"name": "y"})
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owner, 0o640)

@@ -35,4 +35,4 @@ def append_table(model: type[BaseModel], path: Path, array: str, table: Mapping[
     with folder_locked(path.parent):
         text = read_text(path).rstrip("\n") + "\n\n" + table_text(array, table)
         parse_toml(model, text, path)
-        write_file(path, text.encode(), secret=not path.stat().st_mode & 0o077)
+        write_file(path, text.encode(), like=path.stat())

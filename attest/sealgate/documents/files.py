@@ -3,6 +3,8 @@
 import codecs
 import os
 import secrets
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from sealgate.errors import InputError
@@ -55,12 +57,26 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         sync_folder(folder.parent)
 
 
-def write_file(path: Path, data: bytes, *, secret: bool = False, replace: bool = True) -> None:
-    """Write all of `data` durably, or nothing. Without `replace`, an existing file is FileExistsError."""
+def _give_access(descriptor: int, like: os.stat_result) -> None:
+    for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
+        with suppress(OSError):  # only root may give a file away
+            os.fchown(descriptor, owner, group)
+    os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
+
+
+def write_file(
+    path: Path, data: bytes, *, secret: bool = False, replace: bool = True, like: os.stat_result | None = None
+) -> None:
+    """Write all of `data` durably, or nothing. Without `replace`, an existing file is FileExistsError.
+
+    An edit passes the old file's status as `like`, or after `sudo` its service might not be able to read it.
+    """
     staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    mode = 0o600 if secret else 0o644
+    mode = 0o600 if secret or like else 0o644
     try:
         with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if like:
+                _give_access(file.fileno(), like)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -43,11 +43,11 @@ def remove_entries(
         places = choose(parse_toml(model, text, path))
         document, expected = tomlkit.parse(text), tomllib.loads(text)
         for place in sorted(places, reverse=True):
-            del document[array][place]  # type: ignore[union-attr]
+            del document[array][place]
             del expected[array][place]
         text = tomlkit.dumps(document)
         left = parse_toml(model, text, path)
         if left != model.model_validate(expected):
             raise InputError(f"cannot remove the entry from {path} as it is laid out", next_step="Edit it.")
-        write_file(path, text.encode(), secret=not path.stat().st_mode & 0o077)
+        write_file(path, text.encode(), like=path.stat())
     return left
