@@ -3,11 +3,11 @@ services:
   server:
     image: ${SEALGATE_IMAGE:-sealgate-server}
     restart: unless-stopped
-    stop_grace_period: 60s # keep it 30 s or more above the gateway's drain_delay and drain_timeout
+    stop_grace_period: 60s # at least gateway.drain_delay + gateway.drain_timeout + 30s
     ports:
       - 8443:8443
       - 127.0.0.1:9464:9464
-    read_only: true
+    read_only: true # links in the volumes could lead the server's writes over its code
     cap_drop: [ALL]
     cap_add: [CHOWN, DAC_OVERRIDE, KILL, SETGID, SETUID]
     security_opt: [no-new-privileges]

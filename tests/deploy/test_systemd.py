@@ -61,11 +61,17 @@ def test_a_unit_runs_the_images_command_as_confined_as_its_container(role, name)
 
     writable = {each.lstrip("-") for each in unit["ReadWritePaths"]}
     writable |= {f"/var/lib/{each}" for each in unit.get("StateDirectory", [])}
+    assert container["read_only"]
     assert writable == {
-        each["source"] if each["source"].startswith("/sys/") else each["target"]
+        each["source"] if each["source"].startswith("/sys/") else each["target"].removesuffix("/state")
         for each in container["volumes"]
         if not each.get("read_only")
     }
+
+
+def test_systemd_follows_no_path_inside_the_operators_folder():
+    unit = settings("sealgate-server.service")
+    assert [key for key, words in unit.items() if "/etc/sealgate/" in " ".join(words)] == ["ExecStart"]
 
 
 def test_the_server_gets_only_gpus_and_on_azure_the_tpm():
