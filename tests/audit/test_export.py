@@ -8,10 +8,17 @@ import pytest
 from sealgate.audit import Period, audit_logs, find_boot
 from sealgate.audit.export import export_archive
 from sealgate.errors import InputError
-from sealgate.log.lines import Line
-from sealgate.log.merkle import Tree
 from tests.support.attesting import failing
-from tests.support.audit_damage import audit, copied, lines_of, located, records_of, rewrite, run_command
+from tests.support.audit_damage import (
+    audit,
+    contents,
+    copied,
+    leave_out,
+    located,
+    rewrite,
+    run_command,
+    unpacked,
+)
 from tests.support.audit_history import DAY, HOUR, MINUTE, START, History, model_of, realistic_history
 
 OUTAGE = Period(START + DAY + 40 * MINUTE, START + DAY + 80 * MINUTE)
@@ -26,18 +33,6 @@ def export(history, out, period=OUTAGE, customer="acme", path=None):
     paths = [path or history.log_dir]
     export_archive(paths, history.key, out, customer=customer, period=period, allow_simulated=True)
     return out
-
-
-def contents(archive):
-    with tarfile.open(archive) as tar:
-        return {member.name: tar.extractfile(member).read() for member in tar}
-
-
-def unpacked(archive, folder):
-    for name, data in contents(archive).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-    return folder
 
 
 def seen(history, path, customer, period):
@@ -87,17 +82,6 @@ def test_an_archive_shows_nothing_of_other_customers_and_little_of_other_times(h
     server = history.servers[3]
     boot = find_boot([tmp_path / "a.tar"], history.key, server.digest, server.bundles[2])
     assert (boot.file, boot.line) == (f"{tmp_path}/a.tar/broker/main/records.jsonl", 6)
-
-
-def leave_out(folder, name, original, line):
-    """Drops a line, and adds the true frontier in its place."""
-    index, tree = records_of(folder / name)[line - 1]["index"], Tree()
-    for data in lines_of(original)[: index + 1]:
-        tree = tree.with_leaf(Line.parse(data, "").leaf)
-    rewrite(folder / name, lambda lines: lines[: line - 1] + lines[line:])
-    manifest = json.loads((folder / "export.json").read_text())
-    manifest["logs"][name].append({"size": tree.size, "peaks": [peak.hex() for peak in tree.peaks]})
-    (folder / "export.json").write_text(json.dumps(manifest))
 
 
 def test_an_exporter_cannot_leave_out_or_change_what_is_in_the_period(history, tmp_path):

@@ -142,6 +142,17 @@ def test_a_revocation_ends_the_lease_but_not_the_count_that_was_open(history):
     assert (found, result.requests_unleased) == (["leased", "lease-ended", "unleased"], 4)
 
 
+def test_a_lease_that_ran_out_while_the_next_grant_was_written_does_not_end_that_one(history):
+    server = history.boot("acme", lease="10m")
+    server.ask()
+    server.idle(10 * MINUTE)
+    server.ask()
+    server.stop("lease-expired")
+    server.idle(30)
+    server.serve(1)
+    assert coverage(history)[0] == ["leased"]
+
+
 def test_the_auditors_policy_judges_the_grants(history, tmp_path):
     server = history.boot("acme")
     server.ask()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,8 @@ from typer.testing import CliRunner
 
 from sealgate.audit import audit_logs
 from sealgate.errors import SealgateError
+from sealgate.log.lines import Line
+from sealgate.log.merkle import Tree
 from sealgate_server.cli.audit import app
 
 
@@ -49,6 +52,29 @@ def rewrite(folder, change):
 def roll_back(folder, records):
     rewrite(folder, lambda lines: lines[:records])
     (folder / "checkpoint").unlink(missing_ok=True)
+
+
+def contents(archive):
+    with tarfile.open(archive) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar}
+
+
+def unpacked(archive, folder):
+    for name, data in contents(archive).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def leave_out(folder, name, original, line):
+    """Drops a line, and adds the true frontier in its place."""
+    index, tree = records_of(folder / name)[line - 1]["index"], Tree()
+    for data in lines_of(original)[: index + 1]:
+        tree = tree.with_leaf(Line.parse(data, "").leaf)
+    rewrite(folder / name, lambda lines: lines[: line - 1] + lines[line:])
+    manifest = json.loads((folder / "export.json").read_text())
+    manifest["logs"][name].append({"size": tree.size, "peaks": [peak.hex() for peak in tree.peaks]})
+    (folder / "export.json").write_text(json.dumps(manifest))
 
 
 def run_command(*arguments):

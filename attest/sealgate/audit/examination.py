@@ -86,7 +86,8 @@ class Examination:
                 clock.stopped(record.uptime)
         elif isinstance(record, SelfDecided) and record.decision.outcome == "granted":
             clock.granted(record.decision.lease or Lease(), asked_at=record.asked_at, uptime=record.uptime)
-        elif isinstance(record, Stopped) and record.reason != "shutdown":
+        elif isinstance(record, Stopped) and record.reason == "revoked":
+            # Not `lease-expired`, which may be logged just after the next grant and is not about that one.
             clock.stopped(record.uptime)
         elif isinstance(record, Served) and event.time in self._period:
             return self._count(replace(event, coverage=clock.coverage(record)), record)

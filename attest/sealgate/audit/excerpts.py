@@ -84,7 +84,7 @@ def _reach_back(excerpt: Excerpt, index: sqlite3.Connection) -> None:
             "SELECT min(r.size) FROM sightings s JOIN records r USING (log, line) WHERE s.log = ?",
             (read.number,),
         ).fetchone()
-        excerpt.last = max(excerpt.last, answer or 0)
+        excerpt.last = max(excerpt.last, answer or read.summary.records)
 
 
 def _server_excerpt(excerpt: Excerpt, index: sqlite3.Connection, brokers: dict[int, Excerpt]) -> Excerpt:

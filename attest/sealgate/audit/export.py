@@ -25,6 +25,7 @@ from sealgate.audit.export_format import (
 )
 from sealgate.audit.replay import stored_rules
 from sealgate.audit.results import Period
+from sealgate.audit.selection import paths_of_customer
 from sealgate.audit.verification import OpenLogs, open_logs
 from sealgate.errors import InputError, printable, raise_if_any
 from sealgate.log.blobs import BlobStore
@@ -73,15 +74,6 @@ def _chosen_customer(logs: OpenLogs, wanted: str | None) -> str | None:
     problem = f"no customer `{printable(wanted)}`" if wanted else "several customers"
     raise InputError(
         f"these logs hold {problem}", next_step=f"Pass --customer with one of: {printable(', '.join(names))}."
-    )
-
-
-def _require_sound(logs: OpenLogs, customer: str | None) -> None:
-    foreign = {read.summary.folder for read in logs.reads if read.summary.customer not in (None, customer)}
-    raise_if_any(
-        finding.located
-        for finding in logs.findings.listed
-        if finding.failure.id.startswith(_DAMAGE) and str(Path(finding.file).parent) not in foreign
     )
 
 
@@ -154,9 +146,10 @@ def export_archive(
     allow_simulated: bool,
 ) -> Exported:
     """Without `customer`, the only one, or else the public models. Replays nothing."""
+    paths = paths_of_customer(paths, customer)
     with new_file(out) as staged, open_logs(paths, broker_key, period) as logs, staged.open("wb") as archive:
+        raise_if_any(each.located for each in logs.findings.listed if each.failure.id.startswith(_DAMAGE))
         customer = _chosen_customer(logs, customer)
-        _require_sound(logs, customer)
         excerpts = choose_excerpts(logs.reads, logs.index, customer, logs.period)
         if not excerpts:
             raise InputError(f"these logs hold no record {logs.period}")

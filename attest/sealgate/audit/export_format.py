@@ -24,6 +24,7 @@ _MAX_MANIFEST_BYTES = 64 << 20
 _COPY_BYTES = 1 << 20
 _FOLDER = rf"(?:broker/{NAME_PATTERN[1:-1]}|server/[0-9a-f]{{64}})"
 _MEMBER = re.compile(rf"export\.json|{_FOLDER}/(?:records\.jsonl|blobs/[0-9a-f]{{2}}/[0-9a-f]{{64}}\.gz)")
+_Time = Annotated[int, Field(ge=0, le=1 << 37)]
 
 
 class _Versioned(Document):
@@ -53,8 +54,8 @@ class Manifest(_Versioned):
     """Not signed: the records' own signatures cover the frontiers, and their times the period."""
 
     customer: Name | None = None  # None for public models
-    start: int | None = None
-    end: int | None = None
+    start: _Time | None = None
+    end: _Time | None = None
     logs: dict[Annotated[str, Field(pattern=f"^{_FOLDER}$")], tuple[Frontier, ...]]
 
     @property
@@ -91,7 +92,7 @@ def end_archive(archive: BinaryIO) -> None:
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Takes only plain files with the format's own names, so it writes no more than the archive's size."""
+    """Takes only plain files with the format's own names, and expands nothing."""
 
     def bad(problem: str) -> InputError:
         return InputError(

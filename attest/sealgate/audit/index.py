@@ -14,7 +14,7 @@ from sealgate.log.notes import VerifierKey
 _SCHEMA = """
 CREATE TABLE records (
     log INT, size INT, line INT, root BLOB, time INT, turn INT, server TEXT, outcome TEXT, gist BLOB,
-    leaf BLOB, PRIMARY KEY (log, size)
+    uptime REAL, leaf BLOB, PRIMARY KEY (log, size)
 );
 CREATE TABLE sightings (
     origin TEXT, size INT, root BLOB, log INT, line INT, time INT, gist BLOB, bundle BLOB, workload TEXT
@@ -40,11 +40,18 @@ class ReadLog:
     key: VerifierKey
     summary: LogSummary
     lines: int = 0
+    counts_requests: bool = False
+    booted_at: float | None = None  # a server's, on the broker's clock, as of its latest answer
     note: str | None = None  # the latest checkpoint
     faulted: bool = False  # damaged, cut or forked, and already reported as such
+
+    @property
+    def is_dated(self) -> bool:
+        """Else its times are those of a host that nobody trusts. A public model has no better."""
+        return self.summary.side == "broker" or self.summary.public or self.booted_at is not None
 
     @cached_property
     def ends_after_its_period(self) -> bool:
         """Such an excerpt need not reach the checkpoints that others saw later."""
         manifest, last = self.source.manifest, self.summary.last_time
-        return manifest is not None and last is not None and manifest.period.is_before(last)
+        return self.is_dated and manifest is not None and last is not None and manifest.period.is_before(last)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sealgate.errors import InputError
+from sealgate.errors import InputError, printable
 from sealgate.log import checks
 from sealgate.log.lines import CHECKPOINT_FILE, RECORDS_FILE
 from sealgate.log.notes import VerifierKey
@@ -43,7 +43,7 @@ class ServerLog:
 
 
 def _raise(error: OSError) -> None:
-    raise InputError(f"cannot read {error.filename}: {error.strerror}")
+    raise InputError(f"cannot read {printable(error.filename)}: {error.strerror}")
 
 
 def log_folders(path: Path) -> Iterator[Path]:
@@ -57,11 +57,19 @@ def log_folders(path: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
+def linked_folders(path: Path) -> Iterator[Path]:
+    """Those that `log_folders` does not enter, since a link in someone else's logs could lead anywhere."""
+    for folder, subfolders, _ in os.walk(path):
+        subfolders[:] = sorted(name for name in subfolders if name != "blobs")
+        yield from (link for name in subfolders if (link := Path(folder, name)).is_symlink())
+
+
 def identify(folder: Path) -> BrokerLog | ServerLog | None:
     """What the first record claims; reading the log checks it. None if nothing was ever committed."""
+    has_checkpoint = (folder / CHECKPOINT_FILE).exists()  # first, as a running writer adds it last
     fields = first_record(folder) if (folder / RECORDS_FILE).is_file() else None
     if fields is None:
-        if (folder / CHECKPOINT_FILE).exists():
+        if has_checkpoint:
             raise checks.CUT.error("the records of its checkpoint", f"none in {folder}")
         return None
     where = f"line 1 of {folder / RECORDS_FILE}"

@@ -12,7 +12,7 @@ from sealgate.audit.index import ReadLog
 from sealgate.audit.logs import BrokerLog, ServerLog, identify
 from sealgate.audit.results import Findings, LogSummary, Period, iso_time
 from sealgate.audit.sources import Source
-from sealgate.errors import Failure, InputError, Refusal
+from sealgate.errors import Failure, InputError, Refusal, printable
 from sealgate.log import checks as log_checks
 from sealgate.log.lines import CHECKPOINT_FILE, RECORDS_FILE
 from sealgate.log.notes import Checkpoint, VerifierKey
@@ -34,6 +34,7 @@ from sealgate.protocol.records import (
 # Decisions are made side by side, and one that waits for a vendor is logged after later ones.
 TIME_SLACK_SECONDS = 600
 _LAST_TIME = 1 << 37  # in the year 6325
+_MAX_COUNT = 1 << 53
 
 
 def _gist(verdict: Decision | Answer, time: int, session: bytes, lease: Lease | None) -> bytes:
@@ -54,7 +55,6 @@ class _Reader:
         self._broker_key = broker_key
         self._turn = self._latest_decision = 0
         self._uptime = 0.0
-        self._booted_at: float | None = None  # on the broker's clock
 
     def _report(self, failure: Failure, line: int | None = None) -> None:
         self._findings.add(self._read.source.worded(failure), self._summary.file, line or self._read.lines)
@@ -100,11 +100,14 @@ class _Reader:
         try:
             record = record_of(entry)
             self._require_its_place(record, size)
+            if isinstance(record, ServerRecord):
+                self._require_sound_numbers(record)
             time = self._time_of(record)
         except Refusal as error:
             self._report(error.failures[0])
         else:
             leaf = entry.line.leaf
+            read.counts_requests |= isinstance(record, Served)
             summary.simulated |= isinstance(record, Booted) and record.simulated
             if decision := decision_in(record):
                 server, outcome = decision.identity_digest.hex(), decision.outcome
@@ -114,7 +117,7 @@ class _Reader:
         self._turn = max(self._turn, time)
         summary.records, summary.last_time = size, time
         row = read.number, size, read.lines, entry.checkpoint.root, time, self._turn, server, outcome, gist
-        self._index.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, leaf))
+        self._index.execute(f"INSERT INTO records VALUES (?{', ?' * 10})", (*row, self._uptime, leaf))
 
     def _require_our_broker(self) -> None:
         log = self._read.log
@@ -130,31 +133,35 @@ class _Reader:
             summary.public and record.decision.identity_digest.hex() == summary.server
         ):
             raise checks.RECORD.error("a public model's decision on itself", "another server's own decision")
-        if isinstance(record, ServerRecord):
-            began = getattr(record, "since" if isinstance(record, Served) else "asked_at", record.uptime)
-            if not max(began, self._uptime) <= record.uptime < _LAST_TIME:
-                expected = f"an uptime of at least {max(began, self._uptime)}"
-                raise checks.RECORD.error(expected, record.uptime)
-            self._uptime = record.uptime
+
+    def _require_sound_numbers(self, record: ServerRecord) -> None:
+        began = getattr(record, "since" if isinstance(record, Served) else "asked_at", record.uptime)
+        if not self._uptime <= record.uptime < _LAST_TIME:
+            raise checks.RECORD.error(f"an uptime of at least {self._uptime}", record.uptime)
+        if not 0 <= began <= record.uptime:
+            raise checks.RECORD.error(f"a beginning between the uptimes 0 and {record.uptime}", began)
+        if isinstance(record, Served) and not all(0 <= each < _MAX_COUNT for each in record.counts.values()):
+            raise checks.RECORD.error(f"counts from 0 to under {_MAX_COUNT}", "another")
+        self._uptime = record.uptime
 
     def _time_of(self, record: AnyRecord) -> int:
         """The host sets a server's clock, so its times are counted from the broker's latest answer."""
         if isinstance(record, Answered):
             booted_at = self._take_answer(record).issued_at - record.uptime
-            if self._booted_at is None:
+            if self._read.booted_at is None:
                 self._date_earlier_records(booted_at)
-            self._booted_at = booted_at
-        if isinstance(record, ServerRecord) and self._booted_at is not None:
-            return _bounded(self._booted_at + record.uptime)
+            self._read.booted_at = booted_at
+        if isinstance(record, ServerRecord) and self._read.booted_at is not None:
+            return _bounded(self._read.booted_at + record.uptime)
         return _bounded(record.time)
 
     def _date_earlier_records(self, booted_at: float) -> None:
         self._index.execute(
-            "UPDATE records SET (time, turn) = (SELECT at, at FROM (SELECT CAST(round("
-            "? + ifnull(json_extract(CAST(leaf AS TEXT), '$.uptime'), 0)) AS INT) AS at)) WHERE log = ?",
+            "UPDATE records SET time = round(?1 + uptime), turn = round(?1 + uptime) WHERE log = ?2",
             (booted_at, self._read.number),
         )
-        self._turn = 0
+        latest = self._index.execute("SELECT max(time) FROM records WHERE log = ?", (self._read.number,))
+        self._turn, (self._summary.last_time,) = 0, latest.fetchone()
 
     def _take_answer(self, record: Answered) -> Answer:
         log = self._read.log
@@ -195,7 +202,8 @@ class _Reader:
     def _check_gap(self, time: int) -> None:
         manifest = self._read.source.manifest
         period = manifest.period if manifest else Period()
-        if not (period.is_after(time) or period.is_before(self._summary.last_time or 0)):
+        is_outside = period.is_after(time) or period.is_before(self._summary.last_time or 0)
+        if not (is_outside and self._read.is_dated):
             self._report(checks.EXCERPT.failure(f"every record {period}", "a gap before this one"))
 
 
@@ -216,7 +224,7 @@ def _unread(number: int, source: Source, log: BrokerLog | ServerLog, key: Verifi
         summary.public = log.identity.broker_key is None
     if key is None and not summary.public:
         raise InputError(
-            f"the log in {source.shown} can be checked only with the broker's public key",
+            f"the log in {printable(source.shown)} can be checked only with the broker's public key",
             next_step="Pass --key with the `broker.pub` that the model's owner gave you.",
         )
     signing_key = log.key if isinstance(log, ServerLog) else key

@@ -8,24 +8,27 @@ from contextlib import suppress
 from sealgate.audit import checks
 from sealgate.audit.checkpoints import SavedCheckpoint
 from sealgate.audit.index import ReadLog
-from sealgate.audit.results import Findings, Period
+from sealgate.audit.results import Findings, Period, count_of
 from sealgate.errors import Failure, Refusal
 from sealgate.log import checks as log_checks
 from sealgate.log.lines import RECORDS_FILE
 from sealgate.log.notes import Checkpoint
 from sealgate.log.reader import read_entries
-from sealgate.protocol.records import SERVER_COPIES_FOLDER, replica_and_customer
+from sealgate.protocol.records import SERVER_COPIES_FOLDER, replica_and_customer, server_origin
 
 
 class Reconciler:
     def __init__(self, reads: Sequence[ReadLog], index: sqlite3.Connection, findings: Findings) -> None:
         self._reads, self._index, self._findings = reads, index, findings
-        self._copies: dict[str, list[ReadLog]] = defaultdict(list)  # by origin, the fullest first
-        for read in sorted(reads, key=lambda read: -read.lines):
+        self._copies: dict[str, list[ReadLog]] = defaultdict(list)  # by origin, the longest first
+        for read in sorted(reads, key=lambda read: (-read.summary.records, -read.lines)):
             self._copies[read.log.origin].append(read)
         self._brokers = {
             read.source.folder.resolve(): read for read in reads if read.summary.side == "broker"
         }
+        self._is_broker_heard = bool(self._brokers) or any(read.booted_at is not None for read in reads)
+        self._unanswered = 0
+        self.absent_decisions = 0
         self.not_checked: list[str] = []
 
     def run(self, period: Period, *, only_origin: str | None = None) -> None:
@@ -41,11 +44,24 @@ class Reconciler:
                 self._check_answers(copies[0])
             else:
                 self._check_vouching(copies)
+        if self._unanswered:
+            self.not_checked.append(
+                f"who wrote {count_of(self._unanswered, 'server log')} that no decision names, "
+                "with no answer and no request"
+            )
         self._check_absent_logs(period, only_origin)
+        self._note_servers_without_logs(period)
         for read in self._reads:
             summary, manifest = read.summary, read.source.manifest
-            if manifest and summary.customer not in (None, manifest.customer):
-                self._report(read, checks.EXCERPT.failure(manifest.customer, summary.customer), 1)
+            if manifest and (summary.customer or summary.public) and summary.customer != manifest.customer:
+                whose = (name or "a public model" for name in (manifest.customer, summary.customer))
+                self._report(read, checks.EXCERPT.failure(*whose), 1)
+
+    def require_a_broker(self) -> None:
+        """For an auditor who gave a key. Anyone can write a public model's log."""
+        if self._reads and all(read.summary.public for read in self._reads):
+            failure = checks.UNVOUCHED.failure("a record signed with --key", "only public models' logs")
+            self._report(self._reads[0], failure, None)
 
     def _report(self, read: ReadLog, failure: Failure, line: int | None) -> None:
         self._findings.add(failure, read.summary.file, line)
@@ -151,7 +167,11 @@ class Reconciler:
             fullest.customer = fullest.customer or self._reads[decided[0]].summary.customer
             fullest.vouched |= decided[1] == "granted"
         elif fullest.customer is None and not fullest.damaged:
-            self._report(copies[0], checks.UNVOUCHED.failure("an answer or a decision", "none"), None)
+            # A crash leaves such a log, and so does a server that never reached the broker.
+            if not copies[0].counts_requests and (self._is_broker_heard or fullest.public):
+                self._unanswered += 1
+            else:
+                self._report(copies[0], checks.UNVOUCHED.failure("an answer or a decision", "none"), None)
         for read in copies:
             read.summary.customer, read.summary.vouched = fullest.customer, fullest.vouched
             if holder := self._holder(read):
@@ -160,21 +180,35 @@ class Reconciler:
     def _check_absent_logs(self, period: Period, only_origin: str | None) -> None:
         # With one max(), SQLite takes the other columns from that same row.
         for origin, log, line, _, count in self._index.execute(
-            "SELECT origin, log, line, max(size), count(*) FROM sightings"
-            " WHERE time >= ifnull(?, time) AND time < ifnull(?, time + 1) GROUP BY origin",
+            "SELECT origin, log, line, max(size), count(*) FILTER (WHERE time >= ifnull(?, time))"
+            " FROM sightings WHERE time < ifnull(?, time + 1) GROUP BY origin",
             (period.start, period.end),
         ):
             witness = self._reads[log]
-            if origin in self._copies:
+            # A server from before the period may have served in it. Only an archive may leave it out.
+            if origin in self._copies or (
+                not count and (witness.summary.side == "server" or witness.summary.excerpt)
+            ):
                 continue
             if witness.summary.side == "server":
                 replica, customer = replica_and_customer(origin)
+                self.absent_decisions += count
                 self.not_checked.append(
-                    f"the decisions behind {count:,} logged answers, since the log of broker replica "
-                    f"`{replica}` for `{customer}` was not given"
+                    f"the decisions behind {count_of(count, 'logged answer')}, since the log of "
+                    f"broker replica `{replica}` for `{customer}` was not given"
                 )
             elif only_origin in (None, origin):
                 self._report(witness, checks.MISSING_LOG.failure(origin, "no such log"), line)
+
+    def _note_servers_without_logs(self, period: Period) -> None:
+        granted = self._index.execute(
+            "SELECT DISTINCT server FROM records WHERE outcome = 'granted'"
+            " AND time >= ifnull(?, time) AND time < ifnull(?, time + 1)",
+            (period.start, period.end),
+        )
+        if count := sum(server_origin(bytes.fromhex(server)) not in self._copies for (server,) in granted):
+            servers = count_of(count, "server")
+            self.not_checked.append(f"the requests of {servers} that got a grant, with no log among these")
 
     def check_earlier(self, checkpoints: Iterable[SavedCheckpoint]) -> None:
         beyond, excerpts = 0, any(read.summary.excerpt for read in self._reads)
@@ -203,4 +237,5 @@ class Reconciler:
                 expected = f"the first {seen.size} records as {place} saw them"
                 self._fault(read, log_checks.FORK.failure(expected, "others"), own[1])
         if beyond:
-            self.not_checked.append(f"{beyond:,} earlier checkpoints, of records that the archive leaves out")
+            checkpoints_beyond = count_of(beyond, "earlier checkpoint")
+            self.not_checked.append(f"{checkpoints_beyond}, of records that the archive leaves out")

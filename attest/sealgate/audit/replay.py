@@ -40,7 +40,8 @@ def _ids(failures: tuple[Failure, ...]) -> str:
 
 def _is_endorsed(bundle: Bundle) -> bool:
     vendors, gpu = bundle.endorsements, bundle.evidence.gpu
-    return bool((vendors.tdx or vendors.snp) and (vendors.nras or vendors.rims or not (gpu and gpu.devices)))
+    asks_nvidia = gpu and gpu.arch and gpu.devices  # as in `Endorser.with_gpus`
+    return bool((vendors.tdx or vendors.snp) and (vendors.nras or vendors.rims or not asks_nvidia))
 
 
 def _has_outside_cause(decision: Decision, bundle: Bundle, found: tuple[Failure, ...]) -> bool:

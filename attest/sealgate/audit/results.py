@@ -8,7 +8,11 @@ from typing import Literal
 from sealgate.errors import Failure, Kind, printable, raise_if_any, refusal
 from sealgate.log.lines import RECORDS_FILE
 
-MAX_FINDINGS = 1000  # listed for each kind of failure; all are counted
+MAX_FINDINGS = 1000  # listed for each check; all are counted
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def iso_time(seconds: int) -> str:
@@ -33,6 +37,12 @@ class Period:
 
     def __contains__(self, time: int) -> bool:
         return not (self.is_after(time) or self.is_before(time))
+
+    def reaches_beyond(self, other: "Period") -> bool:
+        """With a side that is not open."""
+        return (self.start is not None and other.is_after(self.start)) or (
+            self.end is not None and other.is_before(self.end - 1)
+        )
 
     def within(self, other: "Period") -> "Period":
         starts = (start for start in (self.start, other.start) if start is not None)
@@ -65,13 +75,11 @@ class Findings:
     def __init__(self) -> None:
         self.listed: list[Finding] = []
         self.counts: Counter[str] = Counter()  # by check id
-        self._kinds: Counter[Kind] = Counter()
 
     def add(self, failure: Failure, file: object, line: int | None = None) -> Finding:
         finding = Finding(failure, str(file), line)
         self.counts[failure.id] += 1
-        self._kinds[failure.kind] += 1
-        if self._kinds[failure.kind] <= MAX_FINDINGS:
+        if self.counts[failure.id] <= MAX_FINDINGS:
             self.listed.append(finding)
         return finding
 
@@ -120,6 +128,7 @@ class Audit:
     not_checked: tuple[str, ...]  # each completes "Not checked: "
     period: Period
     replays: Counter[str]  # by result
+    absent_decisions: int  # answers of replicas whose logs were not given
     checkpoints: tuple[str, ...]  # the latest signed note of each log
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sealgate.audit.export_format import MANIFEST_FILE, Manifest, read_manifest, unpack
-from sealgate.audit.logs import log_folders
+from sealgate.audit.logs import linked_folders, log_folders
 from sealgate.errors import Failure, InputError
 from sealgate.log.lines import RECORDS_FILE
 from sealgate.log.merkle import Tree
@@ -34,7 +34,8 @@ class Sources:
         self._folders: list[Path] = []
         self._excerpts: list[Source] = []
         self.manifests: list[Manifest] = []
-        for path in dict.fromkeys(paths):
+        given = list(dict.fromkeys(paths))
+        for path in given:
             if path.is_file() and path.name != RECORDS_FILE:
                 folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="sealgate-audit-")))
                 unpack(path, folder)
@@ -48,6 +49,13 @@ class Sources:
                 )
             else:
                 self._folders.append(path)
+        entered = {path.resolve() for path in given}
+        self.skipped_links = [
+            link
+            for path in given
+            for link in linked_folders(path)
+            if entered.isdisjoint((target := link.resolve(), *target.parents))
+        ]
 
     def _add_archive(self, folder: Path, shown: Path) -> None:
         manifest = read_manifest(folder, shown)

@@ -14,7 +14,7 @@ from sealgate.audit.examination import Examination
 from sealgate.audit.index import ReadLog, new_index
 from sealgate.audit.reading import read_logs
 from sealgate.audit.reconciling import Reconciler
-from sealgate.audit.results import Audit, Findings, LogSummary, Period, iso_time
+from sealgate.audit.results import Audit, Findings, LogSummary, Period, count_of, iso_time
 from sealgate.audit.sources import Sources
 from sealgate.errors import InputError, SealgateError
 from sealgate.log.notes import VerifierKey
@@ -51,6 +51,7 @@ class OpenLogs:
             ),
             period=self.period,
             replays=replays,
+            absent_decisions=self.reconciler.absent_decisions,
             checkpoints=latest_notes([*(read.note for read in self.reads if read.note), *earlier]),
         )
 
@@ -65,6 +66,12 @@ def open_logs(
 ) -> Iterator[OpenLogs]:
     with ExitStack() as cleanup:
         sources, findings = Sources(paths, cleanup), Findings()
+        for manifest in sources.manifests:
+            if period.reaches_beyond(manifest.period):
+                raise InputError(
+                    f"an archive covers only the time {manifest.period}",
+                    next_step="Ask for an export of the whole period, or narrow --from and --to.",
+                )
         period = reduce(Period.within, (manifest.period for manifest in sources.manifests), period)
         if period.start is not None and period.is_before(period.start):
             raise InputError(
@@ -78,6 +85,12 @@ def open_logs(
                 raise InputError("the logs hold no record yet")
             reconciler = Reconciler(reads, index, findings)
             reconciler.run(period, only_origin=server_origin(only_server) if only_server else None)
+            if broker_key is not None and only_server is None:
+                reconciler.require_a_broker()
+            reconciler.not_checked += (
+                f"what is in {link}, a link that is followed only if it is given as a path"
+                for link in sources.skipped_links
+            )
             examination = Examination(reads, index, findings, period)
             yield OpenLogs(reads, index, findings, period, reconciler, examination)
         except sqlite3.OperationalError as error:
@@ -98,8 +111,12 @@ def _limits(
         yield "whether the archive omits a replica or a server that none of its records of the period names"
         if not period.is_before(last := max(log.last_time or 0 for log in logs)):
             yield f"whether the logs go on after {iso_time(last)}, where the archive's records end"
-    if not anchored and any(log.witnessed for log in logs):
-        yield "whether a log and its witness were rolled back together, which takes an earlier checkpoint"
+    if any(log.witnessed for log in logs):
+        yield "whether a log and its witness were rolled back together, " + (
+            "in records that no earlier checkpoint covers"
+            if anchored
+            else "which takes an earlier checkpoint"
+        )
     if any(log.public for log in logs):
         yield "whether a public model's unwitnessed logs are complete, and its own policy and clock sound"
     if not all(log.witnessed or log.public for log in logs):
@@ -107,9 +124,9 @@ def _limits(
     if any(log.witnessed and log.unwitnessed for log in logs):
         yield "whether records were cut after the witnessed ones"
     if count := sum(log.requests_at_lease_end for log in logs):
-        yield f"on which side of a lease's end {count:,} requests fell, as they were counted across it"
+        yield f"on which side of a lease's end {count_of(count, 'request')} fell, as the count ran across it"
     if excused:
-        yield f"the stated cause of {excused:,} refusals, such as an outage, which leaves no evidence"
+        yield f"the stated cause of {count_of(excused, 'refusal')}, as an outage leaves no evidence"
 
 
 def audit_logs(

@@ -38,11 +38,11 @@ class BlobStore:
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
             raise checks.BLOB.error("a SHA-256 digest", digest)
         path = self._path(digest)
+        if not path.is_file():  # a pipe would block
+            raise checks.BLOB.error(path, "no such file")
         try:
             with gzip.open(path) as file:
                 data = file.read(MAX_BLOB_BYTES)
-        except FileNotFoundError:
-            raise checks.BLOB.error(path, "no such file") from None
         except (gzip.BadGzipFile, EOFError, zlib.error):
             raise checks.BLOB.error(f"gzip data in {path}", "a damaged file") from None
         if sha256(data).hexdigest() != digest:

@@ -50,7 +50,8 @@ def stored_checkpoint(folder: Path, origin: str, key: VerifierKey) -> Checkpoint
     path = folder / CHECKPOINT_FILE
     if not path.exists():
         return None
-    note = read_bytes(path, MAX_LINE_BYTES).decode(errors="replace").replace("\r\n", "\n")
+    data = read_bytes(path, MAX_LINE_BYTES) if path.is_file() else b""  # a pipe would block
+    note = data.decode(errors="replace").replace("\r\n", "\n")
     with suppress(NotGenuine):
         if (checkpoint := Checkpoint.open(note, key)).origin == origin:
             return checkpoint

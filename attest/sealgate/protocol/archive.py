@@ -1,6 +1,7 @@
 """A bundle as blobs of a log. Parts that repeat, such as Intel's collateral, are stored once."""
 
 from sealgate.documents.parsing import parse_json
+from sealgate.errors import InputError, printable
 from sealgate.evidence.types import Endorsements, Evidence
 from sealgate.log.blobs import BlobStore
 from sealgate.protocol.bundle import Attestation, Bundle
@@ -31,11 +32,10 @@ def has_endorsements(decision: Decision) -> bool:
 
 
 def stored_bundle(decision: Decision, blobs: BlobStore) -> Bundle:
-    members = [
-        b'"%s":%s' % (name.removeprefix(_ENDORSEMENT).encode(), blobs.get(digest))
-        for name, digest in decision.blobs.items()
-        if name.startswith(_ENDORSEMENT)
-    ]
+    names = [name.removeprefix(_ENDORSEMENT) for name in decision.blobs if name.startswith(_ENDORSEMENT)]
+    if unknown := sorted(set(names) - Endorsements.model_fields.keys()):  # before anything is loaded
+        raise InputError(f"unknown stored part `{printable(_ENDORSEMENT + unknown[0])}`")
+    members = [b'"%s":%s' % (name.encode(), blobs.get(decision.blobs[_ENDORSEMENT + name])) for name in names]
     evidence = parse_json(Evidence, blobs.get(decision.blobs["evidence"]), "stored evidence")
     if _EVENT_LOG in decision.blobs:
         evidence = _with_event_log(evidence, blobs.get(decision.blobs[_EVENT_LOG]))

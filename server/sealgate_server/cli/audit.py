@@ -52,8 +52,10 @@ def _describe(log: "LogSummary") -> str:
 
 
 def _summary(audit: "Audit") -> Iterator[str]:
-    if not audit.findings:
+    if not audit.findings and audit.replays and not audit.absent_decisions:
         yield "The logs are intact, and their decisions follow from the stored evidence."
+    elif not audit.findings:
+        yield "The logs are intact as far as they go. See below for what was not checked."
     yield from map(_describe, audit.logs)
     results = ", ".join(f"{count:,} {result}" for result, count in sorted(audit.replays.items()))
     yield f"Decisions replayed: {results or 'none'}."
@@ -132,6 +134,7 @@ def export(
     """Write a period's records as an archive that shows nothing of other customers, or as rows."""
     from sealgate.audit.export import export_archive, new_file
     from sealgate.audit.flat import flat_writer
+    from sealgate.audit.selection import paths_of_customer
     from sealgate.log.notes import VerifierKey
 
     def announce(records: int, whose: str | None, *, simulated: bool, **more: object) -> None:
@@ -151,7 +154,7 @@ def export(
         announce(done.records, done.customer, simulated=done.simulated)
         return
 
-    rows = 0
+    rows, paths = 0, paths_of_customer(paths, customer)
     with new_file(out) as staged, staged.open("w", encoding="utf-8", newline="") as file:
         write = flat_writer(file, "csv" if export_format is ExportFormat.CSV else "jsonl")
 
@@ -162,7 +165,7 @@ def export(
                 write(event)
 
         audit = run_audit(paths, key, allow_simulated=allow_simulated, start=start, end=end, on_event=take)
-        if customer is not None and all(log.customer != customer for log in audit.logs):
+        if customer and not audit.findings and all(log.customer != customer for log in audit.logs):
             raise InputError(f"these logs hold nothing of a customer `{printable(customer)}`")
     announce(rows, customer, **audit.as_dict())  # type: ignore[arg-type]
     _exit_for_findings(audit, as_json=as_json)

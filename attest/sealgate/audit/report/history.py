@@ -20,7 +20,8 @@ class History:
         self._folders = {read.summary.folder: read.source.folder for read in reads}
         self._sizes = {read.log.origin: read.summary.records for read in reads if not read.summary.duplicate}
         self._policy_in_force: dict[str, str] = {}  # by origin
-        self.timelines: dict[str, Timeline] = {}
+        # By customer too, since any customer can send in another's identity and be refused.
+        self.timelines: dict[tuple[str, str | None], Timeline] = {}
         self.releases: Tally[tuple[str | None, str | None]] = Tally()  # customer, model
         self.refusals: Tally[tuple[str, tuple[tuple[str, str], ...]]] = Tally()  # kind, checks
         self.policies: Tally[tuple[str | None, str | None, str]] = Tally()  # customer, old, new
@@ -32,11 +33,10 @@ class History:
     def add(self, event: Event) -> None:
         if event.server is None:
             return
-        if event.server not in self.timelines:
-            self.timelines[event.server] = Timeline(event.server, event.time, event.time)
-        timeline = self.timelines[event.server]
+        if (key := (event.server, event.customer)) not in self.timelines:
+            self.timelines[key] = Timeline(event.server, event.time, event.time, event.customer)
+        timeline = self.timelines[key]
         timeline.reach(event.time)
-        timeline.customer = timeline.customer or event.customer
         timeline.findings += len(event.findings)
         if event.decision is not None:
             self._decided(event, timeline, event.decision)

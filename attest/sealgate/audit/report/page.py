@@ -15,7 +15,7 @@ from sealgate.audit.report import wording
 from sealgate.audit.report.history import History
 from sealgate.audit.report.timeline import Timeline
 from sealgate.audit.report.verdict import findings_by_check, replies
-from sealgate.audit.results import Audit
+from sealgate.audit.results import Audit, count_of
 from sealgate.errors import printable
 from sealgate.log.notes import VerifierKey
 
@@ -64,7 +64,7 @@ def render_page(
         autoescape=True, undefined=StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        count_of=wording.count_of,
+        count_of=count_of,
         duration=wording.duration,
         fingerprint=wording.fingerprint,
         moment=wording.moment,

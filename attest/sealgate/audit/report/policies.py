@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from sealgate.audit.report.wording import count_of, duration, fingerprint
+from sealgate.audit.report.wording import duration, fingerprint
+from sealgate.audit.results import count_of
 from sealgate.documents.parsing import parse_toml
 from sealgate.errors import SealgateError
 from sealgate.log.blobs import BlobStore

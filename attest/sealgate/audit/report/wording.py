@@ -2,13 +2,9 @@
 
 from datetime import UTC, datetime
 
-from sealgate.audit.results import iso_time
+from sealgate.audit.results import count_of, iso_time
 
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: int) -> str:

@@ -1,6 +1,7 @@
-"""Picking one customer's logs before the audit, so that nothing of another's reaches the page."""
+"""Picking one customer's logs before the audit, so that nothing of another's reaches the result."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+import re
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def _answered_as(log: ServerLog) -> str | None:
 def _may_be_of(customer: str, folder: Path) -> bool:
     """A log too damaged to tell is kept, unless its place tells: leaving it out could hide a failure."""
     place = folder.resolve()
-    home = place.parent.parent if place.parent.name == SERVER_COPIES_FOLDER else place
+    is_copy = place.parent.name == SERVER_COPIES_FOLDER and re.fullmatch("[0-9a-f]{64}", place.name)
+    home = place.parent.parent if is_copy else place
     if home.name == customer:
         return True
     with suppress(Refusal):
@@ -40,7 +42,9 @@ def _may_be_of(customer: str, folder: Path) -> bool:
         return not ((home / "blobs").is_dir() or (home / SERVER_COPIES_FOLDER).is_dir())
 
 
-def paths_of_customer(paths: Sequence[Path], customer: str) -> list[Path]:
+def paths_of_customer(paths: Iterable[Path], customer: str | None) -> list[Path]:
+    if customer is None:
+        return list(paths)
     chosen: list[Path] = []
     for path in paths:
         is_archive = path.name != RECORDS_FILE if path.is_file() else (path / MANIFEST_FILE).is_file()
