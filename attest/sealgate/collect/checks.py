@@ -65,7 +65,8 @@ NVML_UNSUPPORTED = _check(
 NVML_READY_STATE = _check(
     "nvml.ready-state",
     "The GPUs could not be set ready for work",
-    "Run as root. If the ready state was ever cleared, the driver refuses to set it until the VM reboots.",
+    "Run `nvidia-smi conf-compute -srs 1` as root on the VM, since the driver asks for CAP_SYS_ADMIN. Under "
+    "Kata, keep the kernel parameter nvrc.smi.srs=1. A state that was once cleared needs a reboot.",
 )
 SDK_MISSING = _check(
     "sdk.missing",
