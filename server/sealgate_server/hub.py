@@ -1,11 +1,13 @@
 """Finds a plain model: in a folder, or on the Hugging Face hub."""
 
+import errno
 import glob
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import httpx2
@@ -13,8 +15,11 @@ from huggingface_hub import (
     HfApi,
     RepoFile,
     ResolvedRevision,
+    constants,
     errors,
     get_cached_repo_tree,
+    get_session,
+    set_client_factory,
     snapshot_download,
     try_to_load_from_cache,
 )
@@ -76,10 +81,35 @@ def download_model(repo: str, revision: str | None) -> Path:
 
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    name = f"{repo}@{revision}" if revision else repo
     try:
+        _never_wait_for_ever()
         yield
     except (OSError, httpx2.HTTPError, errors.HFValidationError, errors.RevisionResolutionError) as error:
-        raise _explain(error, f"{repo}@{revision}" if revision else repo) from None
+        raise _explain(error, name) from None
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ) as error:  # the client trusts each answer's form
+        cause = f"an answer or setting that the hub's client cannot use: {type(error).__name__}: {error}"
+        raise _not_downloaded(name, cause) from None
+
+
+@cache
+def _never_wait_for_ever() -> None:
+    """The hub's client has a time limit for files, but none for listings."""
+
+    def limit(request: httpx2.Request) -> None:
+        given = request.extensions["timeout"].items()
+        request.extensions["timeout"] = {
+            step: wait or constants.HF_HUB_DOWNLOAD_TIMEOUT for step, wait in given
+        }
+
+    hooks = get_session().event_hooks
+    hooks = hooks | {"request": [*hooks["request"], limit]}
+    set_client_factory(lambda: httpx2.Client(event_hooks=hooks, follow_redirects=True, timeout=None))
 
 
 def _list(repo: str, revision: str | None) -> tuple[ResolvedRevision, dict[str, int]]:
@@ -129,21 +159,27 @@ def _explain(error: Exception, name: str) -> SealgateError:
             f"{name} is neither a folder nor a model that Hugging Face lets you read",
             next_step=f"Check the spelling. For a private model, {_LOG_IN}.",
         )
+    if isinstance(error, OSError) and error.errno == errno.EFBIG:
+        return _not_downloaded(name, "a file is larger than the hub listed, or than the disk allows")
     if isinstance(error, OSError) and error.errno and not isinstance(error, errors.HfHubHTTPError):
         return SealgateError(
             f"cannot store {name} in Hugging Face's cache: {error.strerror}",
             next_step="Free some space, or set HF_HOME to another folder.",
         )
+    return _not_downloaded(name, str(error.__cause__ or error))
+
+
+def _not_downloaded(name: str, cause: str) -> SealgateError:
     return SealgateError(
         f"{name} is not a folder, is not wholly in the cache, and cannot be downloaded: "
-        f"{printable(_without_secrets(str(error.__cause__ or error)))}",
+        f"{printable(_without_secrets(cause))}",
         next_step="Check the spelling, the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a local copy.",
     )
 
 
 def _without_secrets(text: str) -> str:
-    """The hub redirects to signed URLs, and a mirror's address can hold a password."""
-    return re.sub(r"(?<=://)[^\s/]*@|\?[^\s'\"]+", "", text)
+    """The hub redirects to signed URLs, a mirror's address can hold a password, and errors quote headers."""
+    return re.sub(r"(?<=://)[^\s/]*@|\?[^\s'\"]+|Bearer .*", "", text)
 
 
 def _is_denied(error: Exception) -> bool:

@@ -1,9 +1,16 @@
 """The real hub client against a loopback stand-in for the hub."""
 
+import asyncio
+import json
+import os
+from contextlib import suppress
+
 import pytest
 
-from sealgate.errors import InputError
+from sealgate.errors import CouldNotCheck, InputError
 from sealgate.sealed import model_digest
+from sealgate_server.boot.downloading import download
+from sealgate_server.config.model import HubModel
 from sealgate_server.hub import resolve_model
 from tests.support.cli import sealgate, sealgate_json
 from tests.support.hub import COMMITS, KEPT, OLDER, serving_hub
@@ -64,6 +71,85 @@ def test_a_hub_that_is_down(hub):
     code, report = sealgate_json("model", "digest", "acme/tiny", env=hub.env)
     assert code == 1
     assert "cannot be downloaded" in report["message"]
+
+
+def test_a_listing_that_never_comes_is_asked_for_again(hub):
+    asked = []
+
+    def is_silent_once(request, path):
+        if "/tree/" not in path or asked:
+            return False
+        asked.append(path)
+        request.rfile.read()  # until the client hangs up
+        return True
+
+    hub.misbehaves = is_silent_once
+    done = sealgate(
+        "model", "digest", "acme/tiny", env=hub.env | {"HF_HUB_DOWNLOAD_TIMEOUT": "2"}, timeout=60
+    )
+    assert (done.returncode, len(asked)) == (0, 1), done.stderr
+
+
+@pytest.mark.parametrize("body", [b"<html>Log in to this network</html>", b'[{"type": "file"}]'])
+def test_an_answer_that_is_not_the_hubs(hub, body):
+    hub.misbehaves = lambda request, path: request.answer(200, body) or True
+    code, report = sealgate_json("model", "digest", f"acme/tiny@{COMMITS['main']}", env=hub.env)
+    assert code == 1
+    assert "cannot be downloaded: an answer or" in report["message"]
+
+
+@pytest.mark.parametrize("slip", ["\u200b", "\v"])
+def test_a_badly_pasted_token_is_not_shown(hub, slip):
+    done = sealgate("model", "digest", "acme/tiny", env=hub.env | {"HF_TOKEN": f"hf_hush{slip}hush"})
+    assert "cannot be downloaded" in done.stderr
+    assert "hush" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("header", ["ETag", "X-Repo-Commit"])
+def test_no_answer_names_a_place_outside_the_cache(hub, tmp_path, header):
+    headers = {"ETag": "1" * 40, "X-Repo-Commit": COMMITS["main"], header: "../../../../outside"}
+    hub.misbehaves = lambda request, path: "/resolve/" in path and not request.answer(200, b"{}", headers)
+    assert sealgate_json("model", "digest", "acme/tiny", env=hub.env)[0] == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["hf"]
+
+
+def test_no_listing_names_a_place_outside_the_cache(hub, tmp_path):
+    hub.files[str(tmp_path / "outside.json")] = b"{}"
+    code, report = sealgate_json("model", "digest", "acme/tiny", env=hub.env)
+    assert (code, hub.fetched) == (2, set())
+    assert "leaves the folder" in report["message"]
+
+
+@pytest.fixture
+def download_as_the_server(hub, monkeypatch):
+    for name in [name for name in os.environ if name not in hub.env]:
+        monkeypatch.delenv(name)
+    for name, value in hub.env.items():
+        monkeypatch.setenv(name, value)
+    return lambda: asyncio.run(download(HubModel("acme/tiny", COMMITS["main"])))
+
+
+def test_the_server_downloads_no_model_that_is_too_large_for_its_memory(hub, download_as_the_server):
+    tree = [{"type": "file", "path": path, "size": 1 << 43, "oid": "1" * 40} for path in KEPT]
+    hub.misbehaves = lambda request, path: (
+        "/tree/" in path and not request.answer(200, json.dumps(tree).encode())
+    )
+    with pytest.raises(InputError, match="not enough memory"):
+        download_as_the_server()
+    assert not hub.fetched
+
+
+def test_the_server_ends_a_download_that_outgrows_the_listing(hub, download_as_the_server):
+    def floods(request, path):
+        if request.command != "GET" or not path.endswith(SHARDS[0]):
+            return False
+        with suppress(OSError):
+            request.answer(200, bytes(96 << 20))
+        return True
+
+    hub.misbehaves = floods
+    with pytest.raises(CouldNotCheck, match="larger than"):
+        download_as_the_server()
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ OLDER = KEPT | {"tokenizer.json": b"{}"}
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
+        if self.server.misbehaves(self, path):
+            return None
         _, _, name, *rest = path.split("/", 5)
         action, revision, *file = rest or ("revision", "main")
         commit = COMMITS.get(revision, revision)
@@ -62,6 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 def serving_hub(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.fetched, server.fails_downloads = KEPT | LEFTOVERS, set(), False
+        server.misbehaves = lambda request, path: False  # true if it has answered in the hub's place
         server.env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(folder / "hf"),

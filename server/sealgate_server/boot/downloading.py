@@ -3,14 +3,18 @@
 import asyncio
 import json
 import logging
+import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from sealgate.errors import InputError, SealgateError
+from sealgate.sealed import check_memory
+from sealgate.sealed.plain import unhashed
 from sealgate_server.boot import checks
 from sealgate_server.config.model import HubModel
 
+_SPARE_BYTES = 64 << 20  # for the files that the client keeps beside the model
 _log = logging.getLogger("sealgate.boot")
 
 
@@ -41,10 +45,23 @@ async def download(model: HubModel) -> Path:
     return Path(result["folder"])
 
 
+def _limit_to(sizes: dict[str, int]) -> None:
+    """The hub's client writes whatever comes, and the cache may be in memory."""
+    try:
+        check_memory(unhashed(sizes))
+    except SealgateError as error:
+        raise InputError(str(error), next_step=error.next_step) from None
+    largest = max(sizes.values()) + _SPARE_BYTES
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if soft == resource.RLIM_INFINITY or soft > largest:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest, hard))
+
+
 def _main(repo: str, commit: str) -> None:
-    from sealgate_server.hub import download_model
+    from sealgate_server.hub import download_model, list_model
 
     try:
+        _limit_to(list_model(repo, commit)[1])
         print(json.dumps({"folder": str(download_model(repo, commit))}))
     except SealgateError as error:
         print(json.dumps(error.as_dict()))
