@@ -1,7 +1,10 @@
 import base64
 import json
+import re
+import shlex
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -78,12 +81,29 @@ def test_curl_works_with_the_saved_certificate_and_only_for_that_boot(fleet, run
         assert curl(fleet, first.url, "--cacert", cert).returncode == 0
 
 
-def test_for_a_name_that_the_certificate_lacks_the_advice_works(fleet, replica):
-    boot = replica.boot
-    der = base64.b64decode(b"".join(boot.tls.certificate_pem.splitlines()[1:-1]))
-    assert curl_advice(der, "localhost", boot) is None
-    options = curl_advice(der, "llm.example.com", boot).splitlines()[-1].split()[1:-1]
+def advised(text):
+    return shlex.split(re.search(r"(?m)^curl (.*) \.\.\.$", text)[1])
+
+
+def test_the_advised_curl_sends_nothing_to_a_relay_that_an_authority_vouches_for(
+    fleet, replica, run, tmp_path
+):
+    cert = tmp_path / "my server.pem"
+    options = advised(run("verify", replica.url, "--policy", fleet.policy, "--save-cert", cert)[1])
     assert "paced engine" in curl(fleet, replica.url, *options).stdout
+    ssl.create_default_context(cafile=cert)
+    with middleman(tmp_path, replica) as relay:
+        # Stands in for the system's authorities, which curl trusts beside the saved certificate.
+        assert curl(fleet, relay.url, *options, "--cacert", relay.ca_cert).returncode == 90
+    assert not relay.seen
+
+
+def test_for_a_name_that_the_certificate_lacks_the_advice_works(fleet, replica, run, tmp_path):
+    cert = tmp_path / "server.pem"
+    run("verify", replica.url, "--policy", fleet.policy, "--save-cert", cert)
+    der = base64.b64decode(b"".join(replica.boot.tls.certificate_pem.splitlines()[1:-1]))
+    options = advised(curl_advice(der, "llm.example.com", cert))
+    assert "--insecure" in options and "paced engine" in curl(fleet, replica.url, *options).stdout
     with fleet.replica() as other:
         assert curl(fleet, other.url, *options).returncode == 90
 
@@ -178,6 +198,10 @@ def test_receipts_verify_with_no_server_after_everything_has_expired(fleet, run,
     code, found = run(*by_key, "--allow-simulated")
     assert failed((code, found)) == (3, "receipt.response")
     assert [each["verdict"] for each in found["receipts"]] == ["not-genuine", "ok"]
+
+    edited["published"]["bundle"]["later"] = True
+    files[0].write_text(json.dumps(edited))
+    assert failed(run(*by_key, "--allow-simulated")) == (5, "bundle.version")
 
 
 def test_a_receipt_leads_to_the_logged_decision_that_released_the_key(fleet, run, tmp_path):

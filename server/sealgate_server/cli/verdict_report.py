@@ -1,9 +1,11 @@
 """What `verify` and `receipt verify` say of a server that passed."""
 
-import base64
+import shlex
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from sealgate.errors import printable
 from sealgate.evidence.claims import TdxClaims
@@ -96,8 +98,15 @@ def as_text(title: str, verdict: Verdict, checks: Iterable[Passed], gaps: Iterab
     return "\n".join([*lines, SIMULATED_NOTICE] if verdict.simulated else lines)
 
 
-def curl_advice(certificate: bytes, host: str, verdict: Verdict) -> str | None:
-    """curl also wants the certificate to name the host."""
+def for_curl(certificate: bytes) -> bytes:
+    """The certificate for `--cacert`, and its key for `--pinnedpubkey`. Each option skips the other part."""
+    parsed = x509.load_der_x509_certificate(certificate)
+    key = parsed.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    return parsed.public_bytes(Encoding.PEM) + key
+
+
+def curl_advice(certificate: bytes, host: str, saved: Path) -> str:
+    """Many builds of curl trust the system's authorities beside `--cacert`, so only the pin binds it."""
     extensions = x509.load_der_x509_certificate(certificate).extensions
     names = {
         str(name.value).lower()
@@ -105,11 +114,14 @@ def curl_advice(certificate: bytes, host: str, verdict: Verdict) -> str | None:
         if isinstance(extension.value, x509.SubjectAlternativeName)
         for name in extension.value
     }
+    file = shlex.quote(printable(saved))
     if names & {host, "*." + host.partition(".")[2]}:
-        return None
-    pin = base64.b64encode(verdict.identity.keys.tls_spki_sha256).decode()
+        return (
+            "Give curl both options, since `--cacert` alone may also accept other certificates:\n"
+            f"curl --cacert {file} --pinnedpubkey {file} ..."
+        )
     return (
         f"The certificate does not name {printable(host)}, so `curl --cacert` will refuse it. "
-        "The operator can add the name to `gateway.hostnames`. Until then, pin the key:\n"
-        f"curl --insecure --pinnedpubkey sha256//{pin} ..."
+        "The operator can add the name to `gateway.hostnames`. Until then, the pin alone is enough:\n"
+        f"curl --insecure --pinnedpubkey {file} ..."
     )

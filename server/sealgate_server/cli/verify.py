@@ -1,6 +1,7 @@
 """`sealgate verify`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from sealgate.errors import InputError, printable
 from sealgate_server.cli import caller_options as options
 from sealgate_server.cli.output import JsonFlag, note, print_json
 
-_PEM_START = b"-----BEGIN "
+_PEM_LABEL = re.compile(rb"-----BEGIN ([^-]*)")
 
 
 def verify(
@@ -26,7 +27,7 @@ def verify(
         bool, typer.Option("--fresh", help="Demand a CPU report that is made just now.")
     ] = False,
     save_cert: Annotated[
-        Path | None, typer.Option(metavar="F", help="If it passes, save its certificate for `curl --cacert`.")
+        Path | None, typer.Option(metavar="F", help="If it passes, save its certificate for curl to pin.")
     ] = None,
     save_bundle: Annotated[
         Path | None, typer.Option(metavar="F", help="Save what it publishes in a new file, even if it fails.")
@@ -34,8 +35,6 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check a running server's evidence, and that this connection ends in it."""
-    import ssl
-
     from sealgate.client._examination import look_at
     from sealgate.client._settings import Settings, load_trust, server_url
     from sealgate.client._verdicts import read_published
@@ -66,7 +65,7 @@ def verify(
         _save(save_bundle, shown.document)
     verdict = shown.judged(settings)
     if save_cert:
-        _save(save_cert, ssl.DER_cert_to_PEM_cert(shown.certificate).encode())
+        _save(save_cert, report.for_curl(shown.certificate))
 
     passed = [*report.passed(verdict, trust), *report.passed_live(verdict, ehbp=ehbp, fresh=fresh)]
     gaps = report.not_checked(verdict, trust) + report.not_checked_live(ehbp=ehbp, fresh=fresh)
@@ -75,16 +74,16 @@ def verify(
         print_json({"verdict": "ok", **facts, "checks": dict(passed), "not_checked": gaps})
     else:
         print(report.as_text(f"Verified {server}", verdict, passed, gaps))
-    if save_cert and (advice := report.curl_advice(shown.certificate, server.host, verdict)):
-        note(advice)
+    if save_cert:
+        note(report.curl_advice(shown.certificate, server.host, save_cert))
 
 
 def _is_one_certificate(path: Path) -> bool:
-    """As an earlier run left it. A file with keys or several authorities in it is not ours to replace."""
+    """As an earlier run left it. A file with a private key or several authorities is not ours to replace."""
     from sealgate.documents.files import MAX_TEXT_BYTES, read_bytes
 
     content = read_bytes(path, MAX_TEXT_BYTES) if path.is_file() else b"?"
-    return not content or (content.count(_PEM_START) == 1 and _PEM_START + b"CERTIFICATE-" in content)
+    return not content or _PEM_LABEL.findall(content) in ([b"CERTIFICATE"], [b"CERTIFICATE", b"PUBLIC KEY"])
 
 
 def _save(path: Path, content: bytes) -> None:
