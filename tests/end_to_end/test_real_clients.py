@@ -6,10 +6,14 @@ LangChain needs an engine with a tool parser, so its test is in tests/engine/tes
 import json
 from typing import Literal
 
+import openai
 import pydantic
 import pytest
 
+from sealgate.client import VerifyingClient
+from sealgate.protocol.receipt import load_receipt
 from tests.support import needs
+from tests.support.cli import sealgate_json
 from tests.support.clients import client_settings, node_clients, run_client
 from tests.support.sglang import small_model, use_engine_cache
 
@@ -49,6 +53,26 @@ def test_openai_for_python(real_demo):
     assert len(two.choices[1].logprobs.content[0].top_logprobs) == 3
     response = client.responses.create(model="smol", input=QUESTION, temperature=0, max_output_tokens=10)
     assert "Paris" in response.output_text
+
+
+def test_the_verifying_client_with_ehbp_keeps_receipts_that_lead_to_the_grant(real_demo, tmp_path):
+    policy = real_demo.client_policy
+    http = VerifyingClient(policy=policy, ehbp=True, ca_cert=real_demo.ca_cert, receipts=tmp_path)
+    with openai.OpenAI(
+        base_url=f"{real_demo.url}/v1", api_key=real_demo.api_keys[0], http_client=http, max_retries=0
+    ) as client:
+        whole = client.chat.completions.create(**ASK, max_tokens=10)
+        chunks = client.chat.completions.create(**ASK, max_tokens=10, stream=True)
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        events = client.responses.create(
+            model="smol", input=QUESTION, temperature=0, max_output_tokens=10, stream=True
+        )
+        assert "Paris" in list(events)[-1].response.output_text
+    assert b"Paris" in load_receipt(tmp_path / f"{whole._request_id}.json").response
+    logs = "--logs", real_demo.broker_log
+    code, found = sealgate_json("receipt", "verify", tmp_path, "--policy", policy, *logs)
+    assert code == 0, found
+    assert [bool(each["decision"]) for each in found["receipts"]] == [True] * 3
 
 
 def test_openai_for_node(settings):

@@ -60,7 +60,7 @@ def test_the_printed_commands_work(running):
     needs.program("curl")
     curl = subprocess.run(re.search(r"(?m)^curl .*", printed)[0], shell=True, capture_output=True, check=True)
     assert "Paris" in json.loads(curl.stdout)["choices"][0]["message"]["content"]
-    snippet = re.search(r"(?ms)^import ssl.*?\n\n", printed)[0]
+    snippet = re.search(r"(?ms)^import openai.*?\n\n", printed)[0]
     assert "Paris" in subprocess.check_output([sys.executable, "-c", snippet], text=True)
     audit = re.search(r"(?m)^.* audit verify .*", printed)[0]
     assert "intact" in subprocess.check_output(audit, shell=True, text=True)
