@@ -78,6 +78,14 @@ def test_a_server_without_a_tee_stays_up_and_says_why(tmp_path):
     assert (state["simulated"], state["error"]["verdict"]) == (False, "could-not-check")
 
 
+def test_refuse_unsafe_ends_the_server_before_it_uses_such_a_setting(tmp_path):
+    (_, run_server, _), _, _ = initialised(tmp_path)
+    state = tmp_path / "sealgate-deployment" / "server" / "state"
+    done = sealgate(*run_server, "--refuse-unsafe", cwd=tmp_path, timeout=60)
+    assert (done.returncode, "engine.python" in done.stderr) == (2, True), done.stderr
+    assert not list(state.rglob("*"))
+
+
 def test_init_keeps_the_key_off_the_server_and_overwrites_nothing(tmp_path):
     model, site = tiny_model(tmp_path / "My Model!"), tmp_path / "site"
     code, result = sealgate_json(

@@ -134,15 +134,26 @@ def _next_steps(layout: "Layout", broker_url: str, *, simulated: bool) -> str:
 
 def serve(
     config: Annotated[Path, typer.Option(metavar="F", help="The server's config file.")],
+    refuse_unsafe: Annotated[
+        bool, typer.Option("--refuse-unsafe", help="Start with no unsafe setting. For a measured image.")
+    ] = False,
 ) -> None:
     """Attest, get a sealed model's key, and serve for as long as the lease lasts."""
     _require_linux()
 
     from sealgate.documents.parsing import load_toml
+    from sealgate_server.boot.identity import unsafe_settings
     from sealgate_server.config.server import ServerConfig
     from sealgate_server.serve import run_server
 
-    run_server(load_toml(ServerConfig, config))
+    settings = load_toml(ServerConfig, config)
+    # No policy can stand in for this: an operator can run the image against a policy of their own.
+    if refuse_unsafe and (unsafe := unsafe_settings(settings)):
+        raise InputError(
+            f"--refuse-unsafe forbids these settings: {', '.join(unsafe)}",
+            next_step=f"Remove them from {config}, the environment or the machine.",
+        )
+    run_server(settings)
 
 
 def baseline(
