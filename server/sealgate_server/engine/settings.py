@@ -62,6 +62,7 @@ _CPU_ENVIRONMENT = {
 _GPU_ENVIRONMENT = {
     "CUDA_HOME": "/usr/local/cuda",
     "LD_LIBRARY_PATH": "/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/lib64",
+    "SGLANG_RUST_BUILD_MODE": "never",  # use the extensions that it ships, and never call cargo
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
