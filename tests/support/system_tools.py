@@ -51,6 +51,7 @@ def packages_to_install():
         "nodejs": shutil.which("node"),
         "npm": shutil.which("npm"),
         "swtpm": shutil.which("swtpm"),
+        "systemd": shutil.which("systemd-analyze"),
         "tpm2-tools": shutil.which("tpm2_quote"),
     }
     return [package for package, found in present.items() if not found]
