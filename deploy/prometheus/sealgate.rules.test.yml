@@ -131,3 +131,48 @@ tests:
         exp_alerts:
           - exp_labels: {instance: cut-off, severity: critical}
             exp_annotations: {summary: "Renewals fail, and serving stops in 10m 0s."}
+
+  - name: firmware and API keys
+    interval: 1m
+    input_series:
+      - {series: 'sealgate_firmware_grace_remaining_seconds{instance="soon"}', values: 864000x10}
+      - {series: 'sealgate_firmware_grace_remaining_seconds{instance="later"}', values: 2000000x10}
+      - {series: 'sealgate_api_keys_stale{instance="broken"}', values: 1x10}
+      - {series: 'sealgate_api_keys_stale{instance="being-saved"}', values: 0x9 1}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: SealgateFirmwareGraceEnding
+        exp_alerts:
+          - exp_labels: {instance: soon, severity: warning}
+            exp_annotations: {summary: "This machine's firmware is outdated, and the policy refuses it in 10d 0h 0m 0s."}
+      - eval_time: 10m
+        alertname: SealgateApiKeysStale
+        exp_alerts:
+          - exp_labels: {instance: broken, severity: warning}
+            exp_annotations: {summary: "The API key file cannot be used, so older keys are still in force."}
+
+  - name: brokers
+    interval: 1m
+    input_series:
+      - {series: 'sealgate_broker_problem{instance="a",problem="key-store"}', values: 1x90}
+      - {series: 'sealgate_broker_problem{instance="a",problem="policy"}', values: 0x90}
+      - {series: 'sealgate_broker_decisions_total{instance="outage",customer="c",result="could-not-check"}', values: 0+2x90}
+      - {series: 'sealgate_broker_decisions_total{instance="blip",customer="c",result="could-not-check"}', values: 0x80 3x9}
+      - {series: 'sealgate_broker_log_free_bytes{instance="filling"}', values: 5000-1x90}
+      - {series: 'sealgate_broker_log_free_bytes{instance="roomy"}', values: 50000-1x90}
+    alert_rule_test:
+      - eval_time: 90m
+        alertname: SealgateBrokerProblem
+        exp_alerts:
+          - exp_labels: {instance: a, problem: key-store, severity: critical}
+            exp_annotations: {summary: "The broker reports the problem key-store."}
+      - eval_time: 83m
+        alertname: SealgateBrokerCannotCheck
+        exp_alerts:
+          - exp_labels: {instance: outage, result: could-not-check, severity: warning}
+            exp_annotations: {summary: "The broker cannot check some servers, so their leases are not renewed."}
+      - eval_time: 90m
+        alertname: SealgateBrokerDiskFilling
+        exp_alerts:
+          - exp_labels: {instance: filling, severity: warning}
+            exp_annotations: {summary: "At this rate the log's disk is full within a week, and then no key is released."}

@@ -94,8 +94,41 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Renewals fail, and serving stops in {{ $value | humanizeDuration }}."
+      - alert: SealgateFirmwareGraceEnding
+        expr: sealgate_firmware_grace_remaining_seconds < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "This machine's firmware is outdated, and the policy refuses it in {{ $value | humanizeDuration }}."
+      - alert: SealgateApiKeysStale
+        expr: sealgate_api_keys_stale == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The API key file cannot be used, so older keys are still in force."
       - alert: SealgateNotConfidential
         expr: sealgate_baseline_server == 1 or sealgate_simulated == 1
         labels: {severity: warning}
         annotations:
           summary: "This is a baseline or a simulation. Send it nothing secret."
+
+  - name: sealgate-broker
+    rules:
+      - alert: SealgateBrokerProblem
+        expr: sealgate_broker_problem == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The broker reports the problem {{ $labels.problem }}."
+      # An outage of a vendor shows here hours before any lease runs out.
+      - alert: SealgateBrokerCannotCheck
+        expr: sum without (customer) (increase(sealgate_broker_decisions_total{result="could-not-check"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The broker cannot check some servers, so their leases are not renewed."
+      - alert: SealgateBrokerDiskFilling
+        expr: predict_linear(sealgate_broker_log_free_bytes[6h], 7 * 86400) < 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "At this rate the log's disk is full within a week, and then no key is released."

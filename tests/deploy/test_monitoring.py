@@ -27,6 +27,7 @@ EMPTY_IN_THE_DEMO = {
     "Adaptations",
     "Failed checks since the start",
 }
+ONLY_WITH_OLD_FIRMWARE = "sealgate_firmware_grace_remaining_seconds"  # tests/fleet scrapes it
 
 
 def empty_panels(query):
@@ -48,6 +49,11 @@ def test_the_rules_pass_their_tests_and_each_alert_has_one():
     assert set(re.findall(r"- alert: (\w+)", RULES.read_text())) == set(
         re.findall(r"alertname: (\w+)", cases.read_text())
     )
+
+
+def test_the_runbook_has_a_section_for_each_alert_and_no_other():
+    sections = re.findall(r"(?m)^### (\w+)", (needs.CHECKOUT / "docs" / "runbook.md").read_text())
+    assert sorted(sections) == sorted(re.findall(r"- alert: (\w+)", RULES.read_text()))
 
 
 def test_panels_are_distinct_and_do_not_overlap():
@@ -92,6 +98,7 @@ def test_every_query_runs_on_the_demo_and_a_simulation_is_never_shown_as_cc(tmp_
             assert empty_panels(full) == EMPTY_IN_THE_DEMO
             assert [each["metric"]["state"] for each in bare("sealgate_overhead_baseline == 1")] == ["none"]
             # A misspelt name gives an empty answer too.
-            scrape = httpx2.get(f"{site.metrics_url}/metrics", trust_env=False).text
+            urls = (site.metrics_url, site.broker_metrics_url)
+            scrape = "".join(httpx2.get(f"{url}/metrics", trust_env=False).text for url in urls)
             names = set(re.findall(r"sealgate_\w+", DASHBOARD.read_text() + RULES.read_text()))
-            assert names - set(re.findall(r"sealgate_\w+", scrape)) == set()
+            assert names - set(re.findall(r"sealgate_\w+", scrape)) == {ONLY_WITH_OLD_FIRMWARE}
