@@ -1,7 +1,10 @@
 import pytest
 
+from sealgate.errors import InputError
 from sealgate.log.notes import Signer
 from sealgate.policy import load_policy
+from tests.support.attesting import failing
+from tests.support.brokers import broker_command
 from tests.support.cli import sealgate, sealgate_json
 from tests.support.site import Site, editing
 
@@ -133,3 +136,37 @@ def test_only_the_owner_states_that_a_measurement_covers_the_kernel(tmp_path):
         knock(site, "simulate", fault="wrong-measurement")
         assert approve(site, *measured).returncode == 0
     assert [rule.snp.measurement_covers_kernel for rule in load_policy(site.policy).allow] == [True, True]
+
+
+def test_the_default_does_not_weaken_the_nearest_rules_workload(site):
+    knock(site)
+    broker_command(site, "approve", "--workload", "measured-image", "--yes")
+    knock(site, "simulate", fault="wrong-measurement")
+    with pytest.raises(InputError, match="the default would weaken"):
+        broker_command(site, "approve", "--yes")
+    broker_command(site, "approve", "--workload", "measured-image", "--yes")
+    assert [rule.workload for rule in load_policy(site.policy).allow] == ["measured-image"] * 2
+
+
+@pytest.mark.parametrize(
+    ("tee", "floor", "check"),
+    [
+        ("snp", {"min_tcb": {"microcode": 200}}, "cpu.tcb-outdated"),
+        ("tdx", {"min_tcb_evaluation_data_number": 200}, "tdx.evaluation-data-number"),
+    ],
+)
+def test_approving_a_new_image_lowers_no_floor_on_firmware(tmp_path, tee, floor, check):
+    site = Site(tmp_path, tee=tee)
+    with editing(site.policy) as policy:
+        policy["allow"][0][tee].update(floor)
+    with site.broker():
+        knock(site, "simulate", fault="wrong-measurement")
+    with failing(check):
+        broker_command(site, "approve", "--yes")
+
+
+def test_one_damaged_record_keeps_no_other_server_from_approval(site):
+    damaged, wanted = knock(site)[0], knock(site)[0]
+    (decision,) = (each for each in site.decisions() if each.identity_digest.hex() == damaged)
+    next(site.broker_config.log_dir.rglob(f"{decision.blobs['evidence']}.gz")).unlink()
+    assert broker_command(site, "approve", "--yes")["server"] == wanted

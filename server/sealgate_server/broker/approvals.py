@@ -38,10 +38,16 @@ class WaitingServer:
     def id(self) -> str:
         return self.bundle.identity_digest.hex()
 
-    def rule(self, workload: Workload) -> Rule:
+    def rule(self, workload: Workload | None) -> Rule:
         """Raises NotAllowed if no rule can let this server in."""
         if any(failure.id == BROKER_KEY.id for failure in self.differences):
             raise NotAllowed(self.differences)
+        if workload is None and self.nearest and self.nearest.workload != "trust-guest-root":
+            raise InputError(
+                f'the nearest workload is "{self.nearest.workload}", which the default would weaken',
+                next_step=f"If you know this image, approve it with `--workload {self.nearest.workload}`.",
+            )
+        workload = workload or "trust-guest-root"
         identity, now = parse_identity(self.bundle.identity), int(time.time())
         rule = propose_rule(identity, self.claims, customer=self.customer, workload=workload, at=now)
         if _covers_kernel(rule) and not _covers_kernel(self.nearest):
@@ -57,7 +63,7 @@ class WaitingServer:
         return rule
 
     def _with_limits_of(self, old: Rule, new: Rule) -> Rule:
-        """Approving a new image must not also lift the owner's expiry, lease, grace or lists of machines."""
+        """A new image must not also lift the owner's expiry, lease, firmware floors or lists of machines."""
         fields = new.model_dump() | old.model_dump(include={"expires", "lease", "renew_every"})
         cpu, old_cpu = self.claims.cpu, old.tdx or old.snp
         if old_cpu and old_cpu.hardware_ids:
@@ -65,6 +71,13 @@ class WaitingServer:
             fields[cpu.tee]["hardware_ids"] = old_cpu.hardware_ids if listed else [cpu.hardware_id]
         if old.tdx and new.tdx:
             fields["tdx"]["tcb_grace"] = old.tdx.tcb_grace
+            fields["tdx"]["min_tcb_evaluation_data_number"] = max(
+                old.tdx.min_tcb_evaluation_data_number, new.tdx.min_tcb_evaluation_data_number
+            )
+        if old.snp and new.snp and old.snp.product in (None, new.snp.product):
+            floors = fields["snp"]["min_tcb"]
+            for name, floor in old.snp.min_tcb.model_dump(exclude_none=True).items():
+                floors[name] = max(floor, floors[name] or 0)
         if old.gpu.hardware_ids and self.claims.gpu:
             own = [device.ueid for device in self.claims.gpu.devices]
             fields["gpu"]["hardware_ids"] = old.gpu.hardware_ids if {*own} <= {*old.gpu.hardware_ids} else own
@@ -78,13 +91,17 @@ def _covers_kernel(rule: Rule | None) -> bool:
     return bool(rule and rule.snp and rule.snp.measurement_covers_kernel)
 
 
-def waiting_servers(config: BrokerConfig, policy: Policy, signer: Signer) -> list[WaitingServer]:
-    """Newest first. The evidence is verified again, as of when it came."""
+def waiting_servers(config: BrokerConfig, policy: Policy, signer: Signer, prefix: str) -> list[WaitingServer]:
+    """Those whose ids start with `prefix`, newest first. The evidence is verified again, as of its time."""
     waiting, challenges, since = [], Challenges(signer), int(time.time()) - MAX_AGE_SECONDS
     for log, decision in latest_refusals(config.log_dir, since):
         customer, at = log.customer, decision.time
-        bundle = stored_bundle(decision, BlobStore(log.folder))
+        if not decision.identity_digest.hex().startswith(prefix):
+            continue
         try:
+            bundle = stored_bundle(decision, BlobStore(log.folder))
+            if bundle.identity_digest != decision.identity_digest:
+                continue
             # The log's signatures are not checked. The evidence binds this proof of customer and time.
             if not -SKEW_SECONDS <= at - challenges.issued_at(bundle.challenge, customer) <= _SLOWEST_SECONDS:
                 continue

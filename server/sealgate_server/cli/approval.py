@@ -27,28 +27,28 @@ def _heading(server: WaitingServer) -> str:
     return f"{server.id[:_SHORT_ID]}  customer {server.customer}, last refused {seen:%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _needed_rule(server: WaitingServer, workload: Workload) -> str:
+def _needed_rule(server: WaitingServer, workload: Workload | None) -> str:
     try:
         return table_text("allow", rule_table(server.rule(workload)))
     except SealgateError as error:
         return str(error)
 
 
-def _choose(waiting: list[WaitingServer], prefix: str | None, workload: Workload) -> WaitingServer:
+def _choose(waiting: list[WaitingServer], prefix: str, workload: Workload | None) -> WaitingServer:
     """Replicas and reboots that need the same rule count as one."""
-    matching = [server for server in waiting if server.id.startswith((prefix or "").lower())]
-    if not matching:
+    if not waiting:
         raise SealgateError(
             f"no server {printable(prefix) + ' ' if prefix else ''}is waiting for approval",
             next_step="Only genuine servers that the policy refused in the last 24 hours can be approved. "
             "The server's output and its /readyz say why it is not ready.",
         )
-    if len({_needed_rule(server, workload) for server in matching}) > 1:
+    newest = {(server.customer, _needed_rule(server, workload)): server for server in reversed(waiting)}
+    if len(newest) > 1:
         raise InputError(
-            "\n    ".join(["different servers are waiting:", *map(_heading, matching)]),
+            "\n    ".join(["different servers are waiting:", *map(_heading, newest.values())]),
             next_step="Run this again with one of these ids. A server prints its own when it starts.",
         )
-    return matching[0]
+    return waiting[0]
 
 
 def _terms(rule: Rule) -> str:
@@ -92,13 +92,14 @@ def _confirmed() -> bool:
 def approve_server(
     config: BrokerConfig,
     prefix: str | None,
-    workload: Workload,
+    workload: Workload | None,
     *,
     yes: bool,
     only_print: bool = False,
     as_json: bool,
 ) -> None:
-    waiting = waiting_servers(config, load_policy(config.policy), load_signer(config.signing_key))
+    prefix = (prefix or "").strip().lower()
+    waiting = waiting_servers(config, load_policy(config.policy), load_signer(config.signing_key), prefix)
     server = _choose(waiting, prefix, workload)
     rule = server.rule(workload)
     table = rule_table(rule)

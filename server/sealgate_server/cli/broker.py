@@ -144,9 +144,11 @@ def approve(
         str | None, typer.Argument(help="The start of a server's id, if different ones are waiting.")
     ] = None,
     workload: Annotated[
-        Literal["trust-guest-root", "measured-image", "init-data"],
-        typer.Option(help="What ties Sealgate's code to the VM's measurement."),
-    ] = "trust-guest-root",
+        Literal["trust-guest-root", "measured-image", "init-data"] | None,
+        typer.Option(
+            help="What ties Sealgate's code to the VM's measurement.", show_default="trust-guest-root"
+        ),
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
     only_print: Annotated[bool, typer.Option("--print", help="Print the rule, and change nothing.")] = False,
     as_json: JsonFlag = False,
