@@ -166,6 +166,9 @@ def measure(folder: Path, *, servers: int, tee: str, gpus: int, nras_seconds: fl
             memory = broker.memory_info().rss
 
     bare, renewal = bare_decision_seconds(site, waves["renewal"].bundles), waves["renewal"]
+    nras_calls = sum(
+        bool(each.endorsements.nras) + bool(each.endorsements.nras_switches) for each in renewal.bundles
+    )
     per_second = FLEET / DEFAULT_RENEWAL_SECONDS
     return {
         "simulated": True,
@@ -180,6 +183,7 @@ def measure(folder: Path, *, servers: int, tee: str, gpus: int, nras_seconds: fl
         "bare_decide": {"per_second": round(1 / bare, 1), "cpu_ms": round(1000 * bare, 2)},
         **{
             name: {
+                "keys_released": len(each.bundles),
                 "seconds": round(each.seconds, 2),
                 "releases_per_second": round(servers / each.seconds, 1),
                 "share_of_bare_rate": round(servers / each.seconds * bare, 2),
@@ -191,6 +195,7 @@ def measure(folder: Path, *, servers: int, tee: str, gpus: int, nras_seconds: fl
         "broker_memory_mb": round(memory / 1e6),
         f"fleet_of_{FLEET}": {
             "renewals_per_second": round(per_second, 1),
+            "nras_calls_per_second": round(per_second * nras_calls / servers, 1),
             "broker_cores": round(per_second * renewal.cpu_seconds / servers, 2),
             "share_of_one_replica": round(per_second * renewal.seconds / servers, 2),
             "log_gb_per_day": round(per_second * 86400 * renewal.disk_bytes / servers / 1e9, 1),

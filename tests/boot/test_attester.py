@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sealgate.errors import InputError
+from sealgate.errors import CouldNotCheck, InputError
 from sealgate.evidence.types import Endorsements
 from sealgate.log.notes import Signer
 from sealgate.protocol.answer import Answer, SignedAnswer
@@ -136,3 +136,22 @@ def test_variables_that_choose_code_and_swap_are_stated_as_unsafe(site, tmp_path
         "env.SSLKEYLOGFILE": "/k",
         "swap": "on",
     }
+
+
+def test_an_unusable_proxy_setting_is_an_outage_that_shows_no_password(site, monkeypatch):
+    monkeypatch.setattr("sealgate_server.boot.broker_client.is_loopback", lambda _: False)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("https_proxy", site.broker_url.replace("https://", "ftp://me:canary@"))
+    with pytest.raises(CouldNotCheck, match=r"\*_PROXY") as caught:
+        attest(site)
+    assert "canary" not in str(caught.value)
+
+
+def test_pinned_certificates_may_be_several_with_comments_in_any_script(site, tmp_path):
+    path = tmp_path / "bundle.pem"
+    other = self_signed("other", []).certificate_pem.decode()
+    path.write_text(
+        other + "# F\u0151tan\u00fas\u00edtv\u00e1ny\n" + site.server_config.broker.certificate.read_text()
+    )
+    assert attest(site, certificate=path).release

@@ -5,14 +5,17 @@ import errno
 import json
 import os
 import time
+from uuid import UUID
 
 import httpx2
 import pytest
 
-from sealgate.evidence.types import DeviceEvidence
+from sealgate.evidence.types import CpuEvidence, DeviceEvidence
+from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import Signer
 from sealgate.policy import load_policy, verify_bundle
 from sealgate.protocol.messages import MAX_MESSAGE_BYTES, AttestRequest, LogLines, LogRequest
+from sealgate.simulate import Simulation, snp
 from sealgate_server.boot.attester import collect
 from sealgate_server.boot.identity import make_keys
 from sealgate_server.broker import challenges
@@ -22,6 +25,8 @@ from sealgate_server.broker.revoking import add_revocation
 from sealgate_server.broker.signing_key import load_signer
 from sealgate_server.serve import hardware_for
 from tests.support.site import NO_LINES, Site, check_ids, editing
+
+VCEK = UUID("63da758d-e664-4564-adc5-f4b93be8accd")
 
 
 @pytest.fixture
@@ -287,6 +292,11 @@ def test_an_emptied_or_removed_policy_denies_and_a_typing_error_does_not_bring_i
     assert refused(site, site.attestation()[1])
 
 
+def test_an_emptied_customers_file_lets_nobody_in(site):
+    site.broker_config.customers.write_text("")
+    assert site.post("/v1/challenge").status_code == 401
+
+
 def test_the_log_of_a_server_without_a_grant_is_not_stored(site):
     site.change_rule(expires="2020-01-01")
     assert refused(site, site.attestation()[1], log=LogLines(start=0, lines=("x\n",))) == ["policy.expired"]
@@ -318,3 +328,50 @@ def test_requests_that_would_be_costly_or_cannot_be_answered_are_malformed(site)
     for body, cause in ((request.replace(good, low_order), "ML-KEM-768"), (many_keys, "50,000 values")):
         response = site.post("/v1/attest", body)
         assert (response.status_code, cause in response.text) == (400, True), response.text
+
+
+def test_a_failure_after_the_key_is_wrapped_sends_no_key(site, monkeypatch):
+    monkeypatch.setattr("sealgate_server.broker.release.Grant", lambda **_: 1 / 0)
+    assert refused(site, site.attestation()[1]) == ["broker.internal"]
+
+
+def test_a_boot_lease_may_end_with_a_rule_that_expires_centuries_from_now(site):
+    site.change_rule(lease="boot", expires="2999-01-01")
+    lease = site.ask(site.attestation()[1])[1].grant.lease
+    assert (time.gmtime(lease.expires_at).tm_year, lease.renew_every) == (2999, None)
+
+
+def test_a_damaged_copy_of_a_servers_log_stops_a_grant_but_no_revocation(site):
+    keys, attestation = site.attestation()
+    site.ask(attestation)
+    (records,) = site.broker_config.log_dir.rglob(f"{keys.identity_digest.hex()}/records.jsonl")
+    records.write_text("damage\n")
+    assert site.send(attestation).status_code == 503
+    add_revocation(site.broker_config, customer="default")
+    assert site.ask(attestation)[1].outcome == "revoked"
+
+
+def test_a_blob_that_was_damaged_a_moment_ago_is_stored_again(site):
+    _, attestation = site.attestation()
+    site.ask(attestation)
+    folder, digest = site.broker_config.log_dir / "main" / "default", site.decisions()[-1].blobs["identity"]
+    next(folder.rglob(f"{digest}.gz")).write_text("damage")
+    site.ask(attestation)
+    assert BlobStore(folder).get(digest) == attestation.identity.encode()
+
+
+def test_the_revocation_of_a_machine_that_masks_its_id_is_in_the_log(tmp_path):
+    site = Site(tmp_path, tee="snp")
+    simulation = Simulation.load(site.layout.simulation)
+    add_revocation(site.broker_config, machine=snp.CHIP_ID.hex())
+    with site.broker():
+        _, attestation = site.attestation()
+        cpu = CpuEvidence(
+            tee="snp",
+            report=snp.mint_report(simulation, attestation.report_data, mask_chip_id=True),
+            certificate_table=snp.certificate_table({VCEK: snp.mint_vcek(simulation)}),
+        )
+        evidence = attestation.evidence.model_copy(update={"cpu": cpu})
+        assert refused(site, attestation.model_copy(update={"evidence": evidence})) == ["policy.revoked"]
+    blobs = BlobStore(site.broker_config.log_dir / "main" / "default")
+    assert snp.CHIP_ID.hex() in blobs.get(site.decisions()[-1].blobs["revocations"]).decode()

@@ -1,6 +1,7 @@
 """Several brokers that share keys and rules, and nothing else."""
 
 import asyncio
+import resource
 import shutil
 import signal
 import threading
@@ -213,3 +214,14 @@ def test_a_stopping_broker_finishes_the_decision_in_progress(site, monkeypatch):
             asking = pool.submit(site.ask, site.attestation()[1])
             assert entered.wait(30)
         assert asking.result()[1].outcome == "granted"
+
+
+def test_a_broker_process_may_open_as_many_files_as_the_system_allows(site, tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        arguments = ("broker", "serve", "--config", site.layout.broker_config)
+        child = stack.enter_context(process(*arguments, output=tmp_path / "out"))
+        eventually(lambda: is_listening(site.broker_config.port), 60)
+        assert resource.prlimit(child.pid, resource.RLIMIT_NOFILE) == (hard, hard)

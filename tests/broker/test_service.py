@@ -4,9 +4,10 @@ import asyncio
 import errno
 import json
 import os
+import socket
 import time
 import tomllib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -230,7 +231,6 @@ def test_a_bad_file_is_reported_before_anyone_asks(site, caplog, name, status, r
         document["version"] = "one"
     with reporting(site, status, name):
         assert "file not loaded" in caplog.messages
-        assert metric(site.broker_metrics_url, f'sealgate_broker_file_broken{{file="{name}"}}') == 1
         assert outcome(site) == result
         path.write_text(good)
 
@@ -321,3 +321,25 @@ def test_a_printed_rule_is_toml_with_the_servers_exact_words(site, capsys):
     printed = capsys.readouterr().out
     assert printed.isascii()
     assert tomllib.loads(printed)["allow"][0]["unsafe"]["engine.url"] == url
+
+
+def test_a_customer_who_stalls_its_requests_fills_only_its_own_queue(site, tmp_path, monkeypatch):
+    other = add_customer(site.broker_config.customers, "other")
+    head = f"POST /v1/attest HTTP/1.1\r\nauthorization: Bearer {site.token}\r\ncontent-length: 9\r\n\r\n"
+    with replica(site, "a", log_dir=tmp_path, limits=Limits(at_once=1)) as broker:
+        monkeypatch.setattr(site, "broker_url", broker.url)
+        with ExitStack() as stalled:
+            for _ in range(9):
+                stalled.enter_context(socket.create_connection(("127.0.0.1", broker.port))).sendall(
+                    head.encode()
+                )
+            eventually(lambda: site.post("/v1/challenge").status_code == 429)
+            assert site.send(site.attestation(token=other)[1], token=other).status_code == 200
+        eventually(lambda: site.post("/v1/challenge").status_code == 200)
+        assert outcome(site) == "granted"
+
+
+def test_a_misspelt_customer_in_the_revocations_is_pointed_out(site, caplog):
+    site.broker_config.revocations.write_text('version = 1\n[[revoke]]\ncustomer = "Default"\n')
+    expected = {"file": "revocations", "error": "no token is for `Default` (did you mean `default`?)"}
+    eventually(lambda: expected in [getattr(each, "fields", None) for each in caplog.records])

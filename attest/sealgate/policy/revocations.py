@@ -7,11 +7,14 @@ from pydantic import AfterValidator, model_validator
 
 from sealgate.documents.model import Document, Hex, ModelDigest, Name
 from sealgate.errors import Refusal
+from sealgate.evidence import amd
 from sealgate.evidence.claims import Claims
 from sealgate.evidence.roots import Roots
 from sealgate.policy import checks
 from sealgate.protocol.bundle import Bundle
 from sealgate.protocol.identity import parse_identity
+from sealgate.verify import certificates
+from sealgate.verify.checks import SNP_CHAIN
 from sealgate.verify.cpu import require_report_data, unverified_claims, verify_cpu
 
 
@@ -68,6 +71,10 @@ class Revocations(Document):
 def claimed_machine(bundle: Bundle) -> bytes | None:
     """Not verified."""
     try:
-        return unverified_claims(bundle.evidence.cpu, bundle.endorsements).hardware_id
+        machine = unverified_claims(bundle.evidence.cpu, bundle.endorsements).hardware_id
+        if not any(machine) and (snp := bundle.endorsements.snp):  # masked by the host, but in its VCEK
+            with certificates.unreadable_as(SNP_CHAIN):
+                return amd.certified_chip_id(amd.load_der(snp.leaf)).ljust(len(machine), b"\0")
     except Refusal:
         return None
+    return machine

@@ -22,7 +22,7 @@ class _Extensible(Document):
 class Lease(_Extensible):
     """Without `seconds` it lasts as long as the boot; without `renew_every` it is not renewed."""
 
-    seconds: Seconds | None = None
+    seconds: Annotated[int, Field(strict=True, gt=0)] | None = None  # a rule may expire in any year
     renew_every: Seconds | None = None
     expires_at: int | None = None  # on the broker's clock, for clients
     grace_until: int | None = None  # set if the firmware is outdated, and passes only until then

@@ -53,8 +53,9 @@ def _trusting(certificate: Path | None) -> ssl.SSLContext:
         return ssl.create_default_context()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        context.load_verify_locations(cadata=read_text(certificate))
-    except (ssl.SSLError, ValueError, TypeError):
+        # Bundles often name each CA in a comment, and `ssl` takes nothing but ASCII.
+        context.load_verify_locations(cadata=read_text(certificate).encode("ascii", "ignore").decode())
+    except (ssl.SSLError, ValueError):
         raise InputError(f"{certificate} is not a PEM certificate") from None
     return context
 
@@ -144,14 +145,23 @@ class BrokerClient:
         except InputError as error:
             raise checks.UNREACHABLE.error(expected, error) from None
 
+    def _client_for(self, url: str) -> httpx2.AsyncClient:
+        try:
+            return httpx2.AsyncClient(
+                headers={"content-type": "application/json", "accept-encoding": "identity"},
+                verify=self._tls,
+                # Long enough that the calls of one round reach the same replica, and no longer.
+                limits=httpx2.Limits(keepalive_expiry=_CONNECT_SECONDS),
+                trust_env=not is_loopback(url),
+            )
+        except (ImportError, ValueError, httpx2.InvalidURL) as error:
+            # The message could quote a proxy's password.
+            raise checks.UNREACHABLE.error(
+                "an HTTP(S) proxy or none in *_PROXY", type(error).__name__
+            ) from None
+
     async def _exchange(self, url: str, body: bytes, connect_seconds: float) -> tuple[int, bytes]:
-        self._http = self._http or httpx2.AsyncClient(
-            headers={"content-type": "application/json", "accept-encoding": "identity"},
-            verify=self._tls,
-            # Long enough that the calls of one round reach the same replica, and no longer.
-            limits=httpx2.Limits(keepalive_expiry=_CONNECT_SECONDS),
-            trust_env=not is_loopback(url),
-        )
+        self._http = self._http or self._client_for(url)
         headers, content = {"authorization": f"Bearer {self._token}"}, bytearray()
         timeout = httpx2.Timeout(None, connect=connect_seconds)
         async with self._http.stream("POST", url, content=body, headers=headers, timeout=timeout) as response:

@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
+from sealgate.documents.parsing import did_you_mean
 from sealgate.errors import SealgateError
 from sealgate_server.broker.keystore import KeyStore
 from sealgate_server.broker.ledger import Ledger
@@ -29,6 +30,7 @@ class Health:
     def __init__(self, ledger: Ledger, keys: KeyStore, files: Mapping[str, LiveFile[Any]]) -> None:
         self._ledger, self._keys, self._files = ledger, keys, files
         self._found: set[str] = set()
+        self._strangers: set[tuple[str, str]] = set()
         self.free_bytes = math.nan
 
     def has(self, problem: str) -> bool:
@@ -56,6 +58,25 @@ class Health:
     async def _read_files(self) -> None:
         for name, file in self._files.items():  # each reports its own cause
             (self._found.add if await asyncio.to_thread(file.is_broken) else self._found.discard)(name)
+        await asyncio.to_thread(self._warn_of_strangers)
+
+    def _warn_of_strangers(self) -> None:
+        """A revocation with a misspelt customer parses, and stops nothing."""
+        read = {name: file.last_good().value for name, file in self._files.items()}
+        known = {each.name for each in read["customers"].customer}
+        strangers = {
+            (file, entry.customer)
+            for file, entries in (
+                ("policy", read["policy"].allow),
+                ("revocations", read["revocations"].revoke),
+            )
+            for entry in entries
+            if entry.customer and entry.customer not in known
+        }
+        for file, name in strangers - self._strangers:
+            fields = {"file": file, "error": f"no token is for `{name}`{did_you_mean(name, known)}"}
+            _log.warning("unknown customer", extra={"fields": fields})
+        self._strangers = strangers
 
     def _try_log(self) -> None:
         with suppress(OSError):

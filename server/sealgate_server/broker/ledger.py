@@ -81,7 +81,8 @@ class Ledger:
         self._key = signer.verifier
         self._logs: dict[str, LogWriter] = {}
         self._logs_lock = threading.Lock()
-        self._copy_locks = [threading.Lock() for _ in range(256)]  # by the first byte of a server's id
+        # By the first byte of a server's id. A server can choose that, so customers share none.
+        self._copy_locks: dict[tuple[str, int], threading.Lock] = {}
         self._stored: Recent[tuple[int, ...]] = Recent(max_age=60, max_entries=4096)
         self.forked = False
         make_folder(self._folder)
@@ -141,7 +142,7 @@ class Ledger:
             self._copy_folder(customer, digest),
             VerifierKey.parse(parse_identity(identity).keys.signing),
         )
-        with self._copy_locks[digest[0]]:
+        with self._copy_locks.setdefault((customer, digest[0]), threading.Lock()):
             overhead = 0 if folder.is_dir() else _NEW_COPY_BYTES
             with LogCopy(folder, server_origin(digest), key) as copy:
                 before = (folder / RECORDS_FILE).stat().st_size

@@ -17,6 +17,7 @@ from sealgate_server.process import error_fields
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _SETTLED_SECONDS = 3  # a file that is younger could change again within one tick of its time stamps
+_QUIET_SECONDS, _LOOKS = 0.1, 10
 _NO_ENTRIES = "version = 1\n"
 _log = logging.getLogger("sealgate.broker")
 
@@ -71,13 +72,11 @@ class LiveFile(Generic[_Model]):
             return
         before, self._read_as, self._text = self._text, None, None
         try:
-            self._text = text = read_text(self._path)
+            self._text = text = self._whole_text(before)
             self._read_as = stamp
             if text != before:
-                self._last_good, self._problem = (
-                    Version(text, parse_toml(self._model, text, self._path)),
-                    None,
-                )
+                self._last_good = Version(text, parse_toml(self._model, text, self._path))
+                self._problem = None
                 _log.info("file reloaded", extra={"fields": {"file": self._path}})
         except InputError as error:
             if str(self._problem) != str(error):
@@ -85,6 +84,21 @@ class LiveFile(Generic[_Model]):
             self._problem = error
             if self._is_emptied():
                 self._last_good = Version(_NO_ENTRIES, parse_toml(self._model, _NO_ENTRIES, self._path))
+
+    def _whole_text(self, before: str | None) -> str:
+        """A change counts once it stands still: the first half of a file can parse, and allow more."""
+        for _ in range(_LOOKS):
+            try:
+                text = read_text(self._path)
+            except InputError:
+                if before is None:
+                    raise
+                text = None  # some editors move the old file away first
+            if text is not None and text == before:
+                return text
+            before = text
+            time.sleep(_QUIET_SECONDS)
+        raise InputError(f"{self._path} is still being written")
 
     def _is_emptied(self) -> bool:
         if self._text is None:

@@ -41,9 +41,6 @@ class BrokerMetrics:
         problem = gauge("sealgate_broker_problem", "1 while /readyz lists the problem.", ["problem"])
         for name in PROBLEMS:
             problem.labels(name).set_function(partial(health.has, name))
-        broken = gauge("sealgate_broker_file_broken", "1 if the file cannot be used.", ["file"])
-        for name in ("policy", "revocations", "customers"):
-            broken.labels(name).set_function(partial(health.has, name))
         free = gauge("sealgate_broker_log_free_bytes", "Free space for the audit logs.")
         free.set_function(lambda: health.free_bytes)
 

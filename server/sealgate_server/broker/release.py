@@ -73,10 +73,7 @@ class KeyRelease:
             _log.error("decision failed", extra={"fields": describe_bug(error)})
             case.failures = (checks.INTERNAL.failure("a verdict", type(error).__name__),)
 
-        witnessed = Witnessed()
-        known = self.ledger.knows(customer, attestation.identity, request.last_grant, case.bundle.issued_at)
-        if known or case.grant is not None:
-            witnessed = self.ledger.witness(customer, attestation.identity, request.log)
+        witnessed = self._witness(case, customer, request)
         decision = Decision(
             time=case.bundle.issued_at,
             outcome=case.outcome,
@@ -108,6 +105,20 @@ class KeyRelease:
             wrapped_key=case.wrapped_key,
             endorsements=case.bundle.endorsements if case.grant else None,
         )
+
+    def _witness(self, case: _Case, customer: str, request: AttestRequest) -> Witnessed:
+        identity = request.attestation.identity
+        known = self.ledger.knows(customer, identity, request.last_grant, case.bundle.issued_at)
+        if not known and case.grant is None:
+            return Witnessed()
+        try:
+            return self.ledger.witness(customer, identity, request.log)
+        except Refusal as error:
+            if case.grant is not None:
+                raise
+            # A damaged copy of its log must not keep a revocation away.
+            _log.error("server log not taken", extra={"fields": error_fields(error)})
+            return Witnessed()
 
     def _approve(
         self, case: _Case, customer: str, model: str, attestation: Attestation, policy: Policy
@@ -148,12 +159,13 @@ class KeyRelease:
             key = None
         if key is None:
             raise checks.NO_KEY.error(f"a key for {identity.model}", "none")
-        case.wrapped_key = wrap_key(
+        wrapped_key = wrap_key(
             key, identity.keys.wrapping, session=bundle.session_nonce, identity=bundle.identity_digest
         )
         case.grant = Grant(
             lease=approval.lease_at(bundle.issued_at),
             workload=approval.rule.workload,
             bundle_digest=bundle.digest,
-            wrapped_key_digest=sha256(case.wrapped_key).digest(),
+            wrapped_key_digest=sha256(wrapped_key).digest(),
         )
+        case.wrapped_key = wrapped_key  # last, so that no refusal can carry it

@@ -65,7 +65,7 @@ class BrokerRoutes:
 
     async def _attest(self, request: Request) -> Response:
         customer = self._customer(request)
-        async with self._quota.turns[customer]:
+        async with self._quota.turn(customer):
             message = await self._message(AttestRequest, request, customer)
             answer, reply = await self._logging(lambda: self._release.answer(customer, message))
         self._report(customer, answer)
@@ -73,7 +73,7 @@ class BrokerRoutes:
 
     async def _log_lines(self, request: Request) -> Response:
         customer = self._customer(request)
-        async with self._quota.turns[customer]:
+        async with self._quota.turn(customer):
             message = await self._message(LogRequest, request, customer)
             witnessed = await self._logging(lambda: self._witness(customer, message))
         digest = binding.identity_digest(message.identity)
@@ -96,7 +96,7 @@ class BrokerRoutes:
             raise self._turn_away(401, "unauthenticated", "Unknown customer token.")
         customer = entry.name
         self._metrics.token_requests.labels(customer, entry.token_id).inc()
-        if not self._quota.requests.has_left(customer):
+        if not (self._quota.requests.has_left(customer) and self._quota.has_room(customer)):
             raise self._turn_away(429, "over-quota", "Too many requests for this customer.")
         self._quota.requests.spend(customer)
         return customer

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import resource
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from typing import Any
 
 from sealgate.documents.files import read_text
@@ -103,5 +104,9 @@ def run_broker(config: BrokerConfig) -> None:
             await stop.wait()
 
     keep_memory_private()
+    # Within the usual soft limit, strangers' idle connections would leave no descriptor for the logs.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     log_as_json(simulated=config.simulate is not None)
     run_until_signalled(service)
