@@ -9,7 +9,9 @@ import tomlkit
 from sealgate.documents.parsing import parse_toml
 from sealgate.errors import InputError
 from sealgate.sealed import remote
+from sealgate.sealed.manifest import Manifest, ModelFile
 from sealgate_server.baseline import BaselineConfig
+from sealgate_server.boot.models import model_at_hand
 from sealgate_server.config.model import HubModel
 from sealgate_server.config.server import ServerConfig
 from sealgate_server.doctor import examine
@@ -35,6 +37,14 @@ def sealed(tmp_path_factory):
 
 def parsed(kind=ServerConfig, **settings):
     return parse_toml(kind, tomlkit.dumps(COMMON | settings), Path("/etc/server.toml"))
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.BIN", "inner/modeling.py"])
+def test_a_manifest_written_by_hand_cannot_bring_code(sealed, tmp_path, name):
+    files = tuple(ModelFile(path=path, size=1, sha256=bytes(32)) for path in ("config.json", name))
+    (tmp_path / "manifest.json").write_bytes(Manifest(files).to_json())
+    with pytest.raises(InputError, match=f"{name}, which could run code"):
+        model_at_hand(parsed(model=str(tmp_path), **sealed))
 
 
 def test_what_model_means(sealed):

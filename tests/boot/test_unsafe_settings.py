@@ -65,10 +65,9 @@ def test_a_token_file_is_stated_for_s3_and_credentials_never_are(name):
     assert stated(environment) == stated()
 
 
-def test_a_mirror_of_the_hub_is_stated_without_its_password():
+def test_a_mirror_of_the_hub_is_harmless_since_the_digest_names_the_model():
     environment = {"HF_ENDPOINT": "https://me:hush@127.0.0.1", "HF_TOKEN": "x", "HF_HOME": "/x"}
-    expected = stated() | {"env.HF_ENDPOINT": "https://127.0.0.1"}
-    assert stated(environment, model=HubModel("a/b", "c" * 40)) == expected
+    assert stated(environment, model=HubModel("a/b", "c" * 40)) == stated()
 
 
 @pytest.fixture

@@ -85,6 +85,11 @@ def test_risky_values_are_warned_of(command, report):
     assert r'"gateway.tls = \"off\""' in command(render(RISKY).text)[1]
 
 
+def test_a_config_for_the_guests_image_service_is_warned_of(report):
+    server = SEALED["server"] | {"initData": {"files": {"cdh.toml": "[image]\n"}}}
+    assert warned(report(render(SEALED | {"server": server}).text)) == ["cdh"]
+
+
 def test_every_form_gives_the_digest_of_the_same_bytes(report, tmp_path):
     rendered = render(SEALED)
     deployment = json.dumps(rendered.find("Deployment"))

@@ -27,7 +27,6 @@ EMPTY_IN_THE_DEMO = {
     "Adaptations",
     "Failed checks since the start",
 }
-ONLY_WITH_OLD_FIRMWARE = "sealgate_firmware_grace_remaining_seconds"  # tests/fleet scrapes it
 
 
 def empty_panels(query):
@@ -101,4 +100,4 @@ def test_every_query_runs_on_the_demo_and_a_simulation_is_never_shown_as_cc(tmp_
             urls = (site.metrics_url, site.broker_metrics_url)
             scrape = "".join(httpx2.get(f"{url}/metrics", trust_env=False).text for url in urls)
             names = set(re.findall(r"sealgate_\w+", DASHBOARD.read_text() + RULES.read_text()))
-            assert names - set(re.findall(r"sealgate_\w+", scrape)) == {ONLY_WITH_OLD_FIRMWARE}
+            assert names - set(re.findall(r"sealgate_\w+", scrape)) == set()

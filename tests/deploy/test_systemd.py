@@ -51,7 +51,7 @@ def test_a_unit_runs_the_images_command_as_confined_as_its_container(role, name)
     entry, arguments = (
         json.loads(re.search(rf"(?m)^{word} (.*)", stage)[1]) for word in ("ENTRYPOINT", "CMD")
     )
-    assert unit["ExecStart"] == entry + arguments
+    assert unit["ExecStart"] == entry + arguments + (["--refuse-unsafe"] if role == "server" else [])
     assert unit["CapabilityBoundingSet"] == [f"CAP_{each}" for each in container.get("cap_add", [])]
     assert unit["TimeoutStopSec"] == [str(stop_seconds(container))]
     assert unit["KillMode"] == ["mixed"]  # as in a container, only the entry point gets the signal

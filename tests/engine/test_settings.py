@@ -61,6 +61,13 @@ def test_a_harmless_setting_cannot_be_a_flag_or_a_path(name, value):
         EngineConfig(**{"served_name": "m", name: value})
 
 
+@pytest.mark.parametrize("flag", ["--nnodes=2", "--nno", "--dist-init-addr", "--disaggregation-mode=decode"])
+def test_spanning_vms_is_refused_even_as_an_unsafe_setting(flag):
+    with pytest.raises(ValidationError, match="not encrypted"):
+        EngineConfig(served_name="m", extra_args=("--dist-timeout=5", flag))
+    assert EngineConfig(served_name="m", extra_args=("--dist-timeout=5",)).extra_args
+
+
 def test_the_cpu_gets_small_defaults_that_settings_override():
     def arguments(**values):
         return settings.arguments(EngineConfig(served_name="m", **values), Path("/m"))

@@ -87,6 +87,17 @@ def select_files(paths: Iterable[str], model: object) -> Selection:
     return Selection(tuple(kept), tuple(SkippedFile(*item) for item in skipped.items()))
 
 
+def refuse_code(paths: Iterable[str]) -> None:
+    """For a manifest, which an operator with a broker of their own can write without `model seal`."""
+    rules = {reason: _FILE_RULES[reason] for reason in (_PICKLED, _CODE)}
+    for path in paths:
+        if _reason(rules, path.rpartition("/")[2]):
+            raise InputError(
+                f"the sealed model holds {printable(path)}, which could run code in the engine",
+                next_step="Seal the model with `sealgate model seal`, which leaves such files out.",
+            )
+
+
 def _skip_by_name(path: str) -> SkippedFile | None:
     *folders, name = path.split("/")
     for depth, folder in enumerate(folders, 1):

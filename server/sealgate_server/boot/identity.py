@@ -18,7 +18,6 @@ from sealgate.sealed.urls import ModelUrl
 from sealgate_server import engine
 from sealgate_server.certificates import SelfSigned, self_signed
 from sealgate_server.config.engine import EngineSettings
-from sealgate_server.config.model import HubModel
 from sealgate_server.config.server import ServerConfig
 
 _SWAPS = Path("/proc/swaps")
@@ -78,9 +77,6 @@ def _unsafe_fetching(config: ServerConfig, environment: Mapping[str, str]) -> It
         for name, value in environment.items():
             if value and re.fullmatch(r"AWS_\w*TOKEN_FILE", name.upper()):
                 yield f"env.{name}", value
-    # Whoever answers as the hub chooses where its client writes.
-    if isinstance(config.model, HubModel) and (hub := environment.get("HF_ENDPOINT")):
-        yield "env.HF_ENDPOINT", re.sub(r"//[^/]*@", "//", hub)
 
 
 def _as_text(value: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from sealgate.errors import CouldNotCheck, InputError
 from sealgate.sealed import Manifest, UnsealedModel, check_memory, read_manifest, unseal
 from sealgate.sealed.plain import load_plain, reload_plain
+from sealgate.sealed.selection import refuse_code
 from sealgate.sealed.stores import Store
 from sealgate.sealed.urls import ModelUrl
 from sealgate_server.boot.backoff import Backoff
@@ -74,6 +75,7 @@ def model_at_hand(config: ServerConfig) -> Model | None:
 
 
 def _fitting(model: SealedModel) -> SealedModel:
+    refuse_code(file.path for file in model.manifest.files)
     check_memory(model.manifest)
     return model
 

@@ -87,5 +87,7 @@ def _warnings(init_data: InitData, policy: AgentPolicy) -> Iterator[tuple[str, s
         yield "unsafe", "The operator can use its unsafe settings, also with a broker of their own."
     if any(_LOADS_CODE.search(variable) for each in policy.containers for variable in each.env):
         yield "environment", "A variable can load code that is not the image's."
+    if "cdh.toml" in init_data.files:
+        yield "cdh", "Its cdh.toml can choose where the image comes from and is unpacked: read it."
     if policy.image_disk:
         yield "image-disk", "The image is unpacked on a disk of the host's, under the guest's encryption."

@@ -1,14 +1,26 @@
 """The `[engine]` table."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt
 
 from sealgate.documents.model import Document, Seconds
 from sealgate.documents.parsing import RelativePath
 
 # Never starts with a dash, so it cannot turn into another engine flag.
 _Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+# Several nodes, or prefill and decode apart. SGLang also takes any unique start of a flag.
+_SPANS_MACHINES = re.compile(r"--(nn|node-|dist-i|nccl-i|disagg)")
+
+
+def _within_one_vm(argument: str) -> str:
+    if _SPANS_MACHINES.match(argument):
+        raise ValueError(
+            "would span several VMs, whose traffic is not encrypted: "
+            "use `tensor_parallel` and `data_parallel` within one, and add replicas"
+        )
+    return argument
 
 
 class EngineSettings(Document):
@@ -39,5 +51,5 @@ class EngineConfig(EngineSettings):
 
     user: _Word | None = "nobody"  # None or our own user is unsafe
     python: RelativePath | None = None
-    extra_args: tuple[str, ...] = ()
+    extra_args: tuple[Annotated[str, AfterValidator(_within_one_vm)], ...] = ()
     url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None

@@ -63,7 +63,7 @@ _GPU_ENVIRONMENT = {
     "CUDA_HOME": "/usr/local/cuda",
     "LD_LIBRARY_PATH": "/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/local/cuda/lib64",
     "SGLANG_RUST_BUILD_MODE": "never",  # use the extensions that it ships, and never call cargo
-    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "=lo",  # without the sign, any name that starts so
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
     "NCCL_NVLS_ENABLE": "0",  # CC has no multicast; off without CC too, so that the two compare
