@@ -82,6 +82,7 @@ def test_approving_a_new_image_keeps_the_owners_limits(site):
     assert "the listed machines, until 2999-01-01" in approve(site, latest, "--yes").stderr
     old, new = load_policy(site.policy).allow
     assert (new.expires, new.lease, len(new.tdx.hardware_ids)) == (old.expires, 600, 1)
+    assert site.policy.read_text().count('lease = "10m"') == 2
     assert new.tdx.tcb_grace == 0
     assert knock(site, "simulate", fault="wrong-measurement")[1] == "granted"
 

@@ -122,6 +122,16 @@ def test_a_revocation_can_be_undone(site, by):
         broker_command(site, "revoke", *options, "--undo")
 
 
+def test_revoking_works_after_the_last_entry_is_undone_and_on_an_empty_list(site):
+    path, options = site.broker_config.revocations, ("--customer", "default")
+    broker_command(site, "revoke", *options)
+    broker_command(site, "revoke", *options, "--undo")
+    assert "[]" not in path.read_text()
+    path.write_text(path.read_text() + "revoke = []  # none yet\n")
+    broker_command(site, "revoke", *options)
+    assert outcome(site) == "revoked"
+
+
 def test_a_revoked_machine_is_told_so_while_nras_is_down_if_its_cpu_is_genuine(site, monkeypatch):
     monkeypatch.setattr("sealgate.endorse.service._PAUSES", ())
     monkeypatch.setattr(site.vendors, "nras", lambda _: Response(503))

@@ -1,6 +1,7 @@
 """Adding to a TOML file that people also edit."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,8 @@ def append_table(model: type[BaseModel], path: Path, array: str, table: Mapping[
     """Add one `[[array]]` table. What is there stays as typed, and an invalid result is not written."""
     path = path.resolve()
     with folder_locked(path.parent):
-        text = read_text(path).rstrip("\n") + "\n\n" + table_text(array, table)
+        # TOML can add no table to an array that is written as `[]`.
+        text = re.sub(rf"(?m)^{array} *= *\[\s*\]", "", read_text(path))
+        text = text.rstrip("\n") + "\n\n" + table_text(array, table)
         parse_toml(model, text, path)
         write_file(path, text.encode(), like=path.stat())

@@ -57,6 +57,12 @@ def _from_duration(value: object) -> object:
     return int(match[1]) * _UNIT_SECONDS[match[2]]
 
 
+def duration_text(seconds: int) -> str:
+    """As a config file would have it, in the largest unit that fits."""
+    unit = next(unit for unit in "dhms" if seconds % _UNIT_SECONDS[unit] == 0)
+    return f"{seconds // _UNIT_SECONDS[unit]}{unit}"
+
+
 def _from_model_digest(value: object) -> object:
     if not isinstance(value, str):
         return value

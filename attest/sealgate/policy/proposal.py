@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sealgate.documents.model import duration_text
 from sealgate.errors import raise_if_any
 from sealgate.evidence.claims import Claims
 from sealgate.policy.decision import mismatches
@@ -23,4 +24,7 @@ def propose_rule(
 def rule_table(rule: Rule) -> dict[str, Any]:
     """The rule as a person would write it: who and what first, defaults left out."""
     table = rule.model_dump(mode="json", exclude_defaults=True)
+    for name in ("lease", "renew_every"):
+        if isinstance(table.get(name), int):
+            table[name] = duration_text(table[name])
     return {**{name: table[name] for name in ("customer", "model") if name in table}, **table}

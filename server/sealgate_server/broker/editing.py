@@ -45,6 +45,8 @@ def remove_entries(
         for place in sorted(places, reverse=True):
             del document[array][place]
             del expected[array][place]
+        if places and not expected[array]:
+            del document[array]  # it would be written as `[]`, to which TOML can add no table
         text = tomlkit.dumps(document)
         left = parse_toml(model, text, path)
         if left != model.model_validate(expected):

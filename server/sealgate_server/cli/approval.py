@@ -2,9 +2,10 @@
 
 import sys
 from dataclasses import asdict
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from sealgate.documents.editing import table_text
+from sealgate.documents.model import duration_text
 from sealgate.errors import InputError, SealgateError, printable
 from sealgate.policy import Policy, Rule, load_policy
 from sealgate.policy.platform import Workload
@@ -56,7 +57,7 @@ def _terms(rule: Rule) -> str:
     cpu = rule.tdx or rule.snp
     machines = "the listed machines" if cpu and cpu.hardware_ids else "any machine like this one"
     until = f"until {rule.expires:%Y-%m-%d}" if rule.expires else "with no expiry"
-    lease = "the whole boot" if rule.lease == "boot" else str(timedelta(seconds=rule.lease))
+    lease = "the whole boot" if rule.lease == "boot" else duration_text(rule.lease)
     return f"It holds for {machines}, {until}. Each lease lasts {lease}."
 
 

@@ -40,7 +40,7 @@ class Report:
                 lines.append(f"{'':{width + 11}}next: {_visible(finding.next_step)}")
         statuses = [finding.status for _, finding in self.findings]
         counts = [statuses.count(status) for status in ("problem", "warning", "skipped")]
-        return "\n".join([*lines, "", "{} problem(s), {} warning(s), {} skipped.".format(*counts)])
+        return "\n".join([*lines, "", "Problems: {}. Warnings: {}. Skipped: {}.".format(*counts)])
 
 
 def _visible(text: str) -> str:

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import secrets
-import stat
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -77,8 +76,7 @@ def add_key(path: Path, tenant: str) -> str:
             parse_toml(KeyFile, text, path)
             text = _with_hash(text, tenant, key_hash(key.encode()))
             parse_toml(KeyFile, text, path)
-            private = exists and not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH)
-            write_file(path, text.encode(), secret=private)
+            write_file(path, text.encode(), like=path.stat() if exists else None)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     return key
