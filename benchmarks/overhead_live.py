@@ -50,7 +50,7 @@ def record_baseline(site: Site, folder: Path) -> Path:
                 site.url,
                 "--out",
                 out,
-                "--cacert",
+                "--ca-cert",
                 certificate,
                 "--api-key-file",
                 site.layout.api_key,

@@ -36,7 +36,7 @@ def test_a_run_through_the_gateway_is_exact_says_simulated_and_stores_no_secret(
         gateway.overhead.describe(Setup(cc="simulated", sealgate_version="1"))  # as boot does
         key, command = (
             gateway.keys["alice"],
-            ("bench", "run", gateway.url, "--cacert", gateway.ca_cert, *SHORT),
+            ("bench", "run", gateway.url, "--ca-cert", gateway.ca_cert, *SHORT),
         )
         (tmp_path / "key").write_text(key + "\r\n", encoding="utf-8-sig")
         code, report = sealgate_json(
@@ -61,9 +61,9 @@ def test_a_run_through_the_gateway_is_exact_says_simulated_and_stores_no_secret(
 def test_an_untrusted_certificate_and_a_missing_key_are_explained(tmp_path):
     with loaded_engine() as engine, running_gateway(tmp_path, engine) as gateway:
         command = "bench", "run", gateway.url, "-o", tmp_path / "out"
-        untrusted, keyless = sealgate(*command), sealgate(*command, "--cacert", gateway.ca_cert)
+        untrusted, keyless = sealgate(*command), sealgate(*command, "--ca-cert", gateway.ca_cert)
     assert untrusted.returncode == keyless.returncode == 1 and not (tmp_path / "out").exists()
-    assert "--cacert" in untrusted.stderr and "--api-key-file" in keyless.stderr
+    assert "--ca-cert" in untrusted.stderr and "--api-key-file" in keyless.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -93,8 +93,8 @@ def test_an_interrupt_keeps_what_was_measured(tmp_path, number):
         (["--gpus=8"], "--gpus takes a count and a name"),
         (["--prompts=x", "--input-tokens=5"], "their own lengths"),
         (["--api-key-file", __file__], "must hold one API key"),
-        (["--cacert", __file__], "holds no certificate"),
-        (["--cacert", os.devnull], "holds no certificate"),
+        (["--ca-cert", __file__], "holds no certificate"),
+        (["--ca-cert", os.devnull], "holds no certificate"),
         (["-o", __file__], "exists already"),
         (["-o", f"{__file__}/out"], "its folder is missing"),
     ],

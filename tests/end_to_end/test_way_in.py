@@ -33,13 +33,14 @@ def initialised(folder, *options):
         )
         config["engine"]["python"] = str(write_fake_sglang(folder / "engine"))
     commands = [
-        shlex.split(line)[1:] for line in re.findall(r"(?m)^ +(\S*sealgate .*--config.*)$", done.stdout)
+        shlex.split(line)[1:]
+        for line in re.findall(r"(?m)^ +(\S*sealgate .*--(?:config|key) .*)$", done.stdout)
     ]
     return commands, port, metrics_port
 
 
 def test_init_serve_refused_approve_ready(tmp_path):
-    (run_broker, run_server, approve), port, metrics_port = initialised(tmp_path, "--simulate", "tdx")
+    (run_broker, run_server, approve, verify), port, metrics_port = initialised(tmp_path, "--simulate", "tdx")
     site = tmp_path / "sealgate-deployment"
     with (
         process(*run_broker, output=tmp_path / "broker.out", cwd=tmp_path),
@@ -49,6 +50,7 @@ def test_init_serve_refused_approve_ready(tmp_path):
         assert "sealgate broker approve" in (tmp_path / "server.out").read_text()
         assert sealgate(*approve, input="y\n", cwd=tmp_path).returncode == 0
         eventually(lambda: readiness(metrics_port)["stage"] == "serving", 60)
+        assert sealgate(*(word.replace("8443", str(port)) for word in verify), cwd=tmp_path).returncode == 0
         api_key = (site / "api-key.txt").read_text().strip()
         with client_for(
             f"https://localhost:{port}", api_key, site / "server" / "state" / "tls.crt"
@@ -65,7 +67,7 @@ def test_init_serve_refused_approve_ready(tmp_path):
 
 
 def test_a_server_without_a_tee_stays_up_and_says_why(tmp_path):
-    (run_broker, run_server, _), _, metrics_port = initialised(tmp_path)
+    (run_broker, run_server, *_), _, metrics_port = initialised(tmp_path)
     with editing(tmp_path / "sealgate-deployment" / "server" / "server.toml") as config:
         config["engine"]["url"] = "http://127.0.0.1:9"
         config["hardware"] = {"tsm_dir": "absent"}
@@ -79,7 +81,7 @@ def test_a_server_without_a_tee_stays_up_and_says_why(tmp_path):
 
 
 def test_refuse_unsafe_ends_the_server_before_it_uses_such_a_setting(tmp_path):
-    (_, run_server, _), _, _ = initialised(tmp_path)
+    (_, run_server, *_), _, _ = initialised(tmp_path)
     state = tmp_path / "sealgate-deployment" / "server" / "state"
     done = sealgate(*run_server, "--refuse-unsafe", cwd=tmp_path, timeout=60)
     assert (done.returncode, "engine.python" in done.stderr) == (2, True), done.stderr

@@ -65,7 +65,7 @@ def run(
     api_key_file: Annotated[
         Path | None, typer.Option(metavar="F", help="Default: $SEALGATE_API_KEY.")
     ] = None,
-    cacert: Annotated[Path | None, typer.Option(metavar="F", help="Trust only these certificates.")] = None,
+    ca_cert: Annotated[Path | None, typer.Option(metavar="F", help="Trust only these certificates.")] = None,
     cc: Annotated[_Cc | None, typer.Option(help="The CC state.", rich_help_panel=_STATED)] = None,
     gpus: Annotated[
         str | None, typer.Option(metavar="TEXT", help='Such as "8x NVIDIA B200".', rich_help_panel=_STATED)
@@ -105,7 +105,7 @@ def run(
     run_benchmark(
         url,
         options.api_key(api_key_file),
-        cacert,
+        ca_cert,
         workload,
         model=model,
         own_prompts=load_prompts(prompts, workload.output_tokens) if prompts else None,

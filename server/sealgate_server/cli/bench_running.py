@@ -79,7 +79,7 @@ class _ResultFile:
 def run_benchmark(
     url: str,
     api_key: str | None,
-    cacert: Path | None,
+    ca_cert: Path | None,
     workload: Workload,
     *,
     model: str | None,
@@ -90,7 +90,7 @@ def run_benchmark(
 ) -> None:
     async def measure() -> None:
         _stop_on_signals()
-        async with connect(url, api_key, cacert) as endpoint:
+        async with connect(url, api_key, ca_cert) as endpoint:
             await Benchmark(workload, progress, file.save, model, own_prompts, stated).run(endpoint)
 
     file, progress = _ResultFile(out), _Progress()

@@ -118,10 +118,13 @@ def _next_steps(layout: "Layout", broker_url: str, *, simulated: bool) -> str:
     from sealgate.documents.urls import is_loopback
 
     broker, server = shlex.quote(str(layout.broker_config)), shlex.quote(str(layout.server_config))
+    start = "Start the server" if simulated else "Copy server/ to the VM, and start it there"
+    target = "https://127.0.0.1:8443 --allow-simulated" if simulated else "https://VM:8443"
     steps = {
         "Start the broker": f"broker serve --config {broker}",
-        "Start the server. It is refused, and waits": f"serve --config {server}",
+        f"{start}. It is refused, and waits": f"serve --config {server}",
         "Approve it, and it becomes ready": f"broker approve --config {broker}",
+        "Verify it": f"verify {target} --key {shlex.quote(str(layout.broker_key))}",
     }
     text = _numbered(steps, simulated=simulated)
     if is_loopback(broker_url) and not simulated:

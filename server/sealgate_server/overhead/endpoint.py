@@ -104,7 +104,7 @@ class Endpoint:
             raise RequestFailed(
                 "connection",
                 f"the certificate of {self._url} is not trusted: {reason}",
-                next_step="Name the server's certificate, or its CA's, with --cacert.",
+                next_step="Name the server's certificate, or its CA's, with --ca-cert.",
             ) from None
         except TimeoutError:
             raise RequestFailed("timeout", f"{self._url} did not answer in time") from None
@@ -125,9 +125,9 @@ class Endpoint:
 
 
 @asynccontextmanager
-async def connect(url: str, api_key: str | None, cacert: Path | None) -> AsyncIterator[Endpoint]:
+async def connect(url: str, api_key: str | None, ca_cert: Path | None) -> AsyncIterator[Endpoint]:
     base = _base_url(url)
-    connector = aiohttp.TCPConnector(limit=0, ssl=_trust(cacert), keepalive_timeout=_IDLE_SECONDS)
+    connector = aiohttp.TCPConnector(limit=0, ssl=_trust(ca_cert), keepalive_timeout=_IDLE_SECONDS)
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=_SILENT_SECONDS)
     # Compression would hold tokens back.
     async with aiohttp.ClientSession(
@@ -145,13 +145,13 @@ def _base_url(url: str) -> str:
     raise InputError("the URL must be like https://host:8443 or https://host:8443/v1, with no user or query")
 
 
-def _trust(cacert: Path | None) -> ssl.SSLContext | bool:
-    if cacert is None:
+def _trust(ca_cert: Path | None) -> ssl.SSLContext | bool:
+    if ca_cert is None:
         return True
     with suppress(ssl.SSLError, TypeError, ValueError):
-        if certificates := read_text(cacert):  # with none, Python would trust the system's
+        if certificates := read_text(ca_cert):  # with none, Python would trust the system's
             return ssl.create_default_context(cadata=certificates)
-    raise InputError(f"{cacert} holds no certificate in PEM")
+    raise InputError(f"{ca_cert} holds no certificate in PEM")
 
 
 async def _bounded(response: aiohttp.ClientResponse) -> bytes:
