@@ -12,6 +12,7 @@ _LONGEST = (
     "tests/deploy/test_image",
     "tests/engine/test_real_",
     "tests/fleet/",
+    "tests/guides/",
     "tests/end_to_end/",
 )
 

@@ -38,11 +38,11 @@ def trusting(certificate_pem):
     return ssl.create_default_context(cadata=certificate_pem.decode())
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=10, every=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(every)
 
 
 @contextmanager
