@@ -6,6 +6,8 @@ runs in a process of its own. The baseline is `decide` alone on one core, on bun
 
 import argparse
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -26,12 +28,27 @@ from sealgate.audit.workers import worker_count
 from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import decide
-from sealgate.protocol.archive import stored_bundle
-from tests.support.audit_history import History
+from sealgate.protocol.archive import bundle_parts, stored_bundle
+from tests.support.audit_history import MINUTE, History
 
 QUARTER = 8640
+UNFINISHED = shutil.ignore_patterns(".*.tmp")
 TARGET_MB = 500
-SHARES = (4, 2, 1)  # the sizes, as fractions of --renewals
+TARGET_GROWTH = 1.25  # of the time for each renewal, and of memory, from the middle size to the largest
+SHARES = (32, 16, 1)  # the sizes, as fractions of --renewals
+
+
+def mint_renewals(server, count, pipe):
+    """In a forked process, as minting evidence is half the work of making a history."""
+    history = server.history
+    blobs = BlobStore(history.broker_log("main", server.customer).folder)
+    for _ in range(count):
+        history.wait(15 * MINUTE)
+        attestation = server.attest()
+        endorsements = history.endorse(attestation)
+        for part in bundle_parts(attestation.bundled(endorsements, history.now)).values():
+            blobs.put(part)
+        pipe.send((attestation, endorsements))
 
 
 def make_histories(folder, sizes):
@@ -46,13 +63,19 @@ def make_histories(folder, sizes):
         server = history.boot("acme")
         server.ask()
         (rule,) = history.stored_rules("acme")[1].allow
+        minted, pipe = multiprocessing.Pipe(duplex=False)
+        minter = multiprocessing.get_context("fork").Process(
+            target=mint_renewals, args=(server, max(sizes) - 1, pipe), daemon=True
+        )
+        minter.start()
+        pipe.close()
         for renewal in range(2, max(sizes) + 1):
             for _ in range(15):
                 server.serve(100)
-            server.ask(lease=rule.lease_at(history.now))
+            server.ask(lease=rule.lease_at(history.now), evidence=minted.recv())
             if renewal in sizes:
                 shutil.rmtree(folder / str(renewal), ignore_errors=True)
-                shutil.copytree(history.log_dir, folder / str(renewal) / "log")
+                shutil.copytree(history.log_dir, folder / str(renewal) / "log", ignore=UNFINISHED)
                 shutil.copy(history.key_file, folder / str(renewal))
                 print(f"made {renewal:,} renewals", file=sys.stderr)
 
@@ -62,15 +85,17 @@ def megabytes_on_disk(folder):
 
 
 def audit_here(folder, workers):
-    began = time.perf_counter()
+    began, used = time.perf_counter(), sum(os.times()[:4])
     key = VerifierKey.load(folder / "broker.pub")
     audit = audit_logs([folder], key, allow_simulated=True, workers=workers)
     audit.raise_for_findings()
-    print(json.dumps({"seconds": time.perf_counter() - began, "confirmed": audit.replays["confirmed"]}))
+    seconds = time.perf_counter() - began
+    cores = (sum(os.times()[:4]) - used) / seconds
+    print(json.dumps({"seconds": seconds, "cores": cores, "confirmed": audit.replays["confirmed"]}))
 
 
 def timed_audit(folder, workers):
-    """Seconds, and the peak of the resident memory of all its processes together in MB."""
+    """Seconds, busy cores, and the peak of the resident memory of all its processes together in MB."""
     command = [sys.executable, __file__, "--audit", str(folder), "--workers", str(workers)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         process, peak = psutil.Process(child.pid), 0
@@ -81,7 +106,7 @@ def timed_audit(folder, workers):
             time.sleep(0.2)
         result = json.load(child.stdout)
     assert result["confirmed"] == int(folder.name)
-    return result["seconds"], peak / 1e6
+    return result["seconds"], result["cores"], peak / 1e6
 
 
 def first_decisions(folder, count):
@@ -109,31 +134,37 @@ def main():
     if options.audit:
         audit_here(options.audit, options.workers)
         return
-    if options.renewals < 8:
-        parser.error("--renewals must be at least 8")
+    if options.renewals < 2 * SHARES[0]:
+        parser.error(f"--renewals must be at least {2 * SHARES[0]}")
     sizes = [options.renewals // share for share in SHARES]
     options.dir.mkdir(parents=True, exist_ok=True)
     make_histories(options.dir, sizes)
 
     baseline = seconds_per_decide(options.dir / str(sizes[0]))
     print(f"SIMULATED evidence; {options.workers} workers. `decide` alone: {baseline * 1e3:.1f} ms")
-    print("renewals  MB on disk  seconds  ms each  x decide/workers  peak MB")
+    print("renewals  MB on disk  seconds  ms each  x decide/workers  busy cores  peak MB")
     runs = []
     for size in sizes:
         folder = options.dir / str(size)
-        seconds, memory = timed_audit(folder, options.workers)
+        seconds, cores, memory = timed_audit(folder, options.workers)
         runs.append((seconds, memory, megabytes_on_disk(folder)))
         each = seconds / size
         ratio = each / (baseline / options.workers)
         print(
-            f"{size:8,}  {runs[-1][2]:10.1f}  {seconds:7.1f}  {each * 1e3:7.1f}  {ratio:16.2f}  {memory:7.0f}"
+            f"{size:8,}  {runs[-1][2]:10.1f}  {seconds:7.1f}  {each * 1e3:7.1f}  {ratio:16.2f}"
+            f"  {cores:10.2f}  {memory:7.0f}"
         )
-    (least, least_memory, _), (most, most_memory, disk) = runs[0], runs[-1]
-    growth = f"{most / least:.2f} x the time, {most_memory / least_memory:.2f} x the memory"
-    print(f"{SHARES[0]} times the renewals: {growth}")
-    alone, _ = timed_audit(options.dir / str(sizes[0]), 1)
-    print(f"{options.workers} workers are {alone / least:.2f} x as fast as one")
-    print(f"A quarter: {disk * QUARTER / sizes[-1]:.0f} MB on disk (target: under {TARGET_MB})")
+    # Not the least size, where starting the workers would flatter the growth.
+    _, (middle, middle_memory, _), (most, most_memory, disk) = runs
+    largest = f"At {sizes[-1]:,} renewals over {sizes[1]:,}"
+    targets = [
+        ("A quarter on disk, in MB", disk * QUARTER / sizes[-1], TARGET_MB),
+        (f"{largest}, the time for each", (most / sizes[-1]) / (middle / sizes[1]), TARGET_GROWTH),
+        (f"{largest}, the memory", most_memory / middle_memory, TARGET_GROWTH),
+    ]
+    for label, value, limit in targets:
+        print(f"{label}: {value:.2f} (target: under {limit}, {'met' if value < limit else 'MISSED'})")
+    raise SystemExit(any(value >= limit for _, value, limit in targets))
 
 
 if __name__ == "__main__":

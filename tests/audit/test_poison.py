@@ -13,6 +13,7 @@ from sealgate.log.blobs import BlobStore
 from sealgate.log.writer import LogWriter
 from sealgate.policy.revocations import claimed_machine
 from sealgate.protocol import binding
+from sealgate.protocol.answer import Lease
 from sealgate.protocol.archive import stored_bundle
 from sealgate_server.serve import hardware_for
 from tests.support.audit_damage import audit, located, roll_back, run_command
@@ -139,3 +140,10 @@ def test_names_and_numbers_in_an_unpacked_archive_are_bounded(history, tmp_path)
     (history.server_dir / "export.json").write_text(json.dumps({"version": 1, "end": 10**30, "logs": {}}))
     with pytest.raises(InputError, match="`end`"):
         audit(history, history.server_dir, period=Period())
+
+
+def test_a_lease_too_long_for_a_float_is_a_finding(history):
+    server = history.boot(None)
+    server.ask(lease=Lease(seconds=10**400))
+    result, _ = make_report([server.folder], None, allow_simulated=True)
+    assert located(result) == [("audit.grant", server.folder, 3)]

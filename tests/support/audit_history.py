@@ -189,7 +189,10 @@ class Server:
             copy.add(copy.size, self.log.lines_from(copy.size, 1 << 20))
         return copy
 
-    def _judge(self, attestation, outage, lease):
+    def attest(self):
+        return collect(self._hardware, self.identity, secrets.token_bytes(56))
+
+    def _judge(self, attestation, endorsements, outage, lease):
         history = self.history
         parts, policy, revocations = history.stored_rules(self.customer)
         bundle = attestation.bundled(Endorsements(), history.now)
@@ -198,23 +201,23 @@ class Server:
             revocations.check(self.customer, model_of(self.customer), claims=None)
             if outage:
                 raise NRAS_UNREACHABLE.error("an answer from NRAS", "HTTP 503")
-            bundle = attestation.bundled(history.endorse(attestation), history.now)
+            bundle = attestation.bundled(endorsements or history.endorse(attestation), history.now)
             lease = lease or decide(bundle, policy, at=history.now, asker=asker).lease_at(history.now)
             failures = ()
         except Refusal as error:
             lease, failures = None, error.failures
         return bundle, {**bundle_parts(bundle), **parts}, lease, failures
 
-    def ask(self, replica="main", *, outage=False, lease=None, forge=None, forge_answer=None):
+    def ask(self, replica="main", *, outage=False, lease=None, evidence=None, forge=None, forge_answer=None):
         """One attestation; returns the decision. A crooked broker puts `forge` into what it signs.
 
-        With `lease` it is granted undecided, which is quicker."""
+        With `lease` it is granted undecided. `evidence` is an attestation and its endorsements."""
         history = self.history
         if not self.leased:
             self.enter("attesting")
         asked_at = self._counted = self.uptime
-        attestation = collect(self._hardware, self.identity, secrets.token_bytes(56))
-        bundle, parts, lease, failures = self._judge(attestation, outage, lease)
+        attestation, endorsements = evidence or (self.attest(), None)
+        bundle, parts, lease, failures = self._judge(attestation, endorsements, outage, lease)
         revoked = any(failure.id == "policy.revoked" for failure in failures)
         fields = {
             "time": history.now,

@@ -1,6 +1,7 @@
 """Was a lease in force when requests were counted? All in uptime, which the host cannot set."""
 
 import math
+import sys
 
 from sealgate.audit.events import Coverage
 from sealgate.protocol.answer import Lease
@@ -20,7 +21,7 @@ class LeaseClock:
         self._renews = True
 
     def granted(self, lease: Lease, *, asked_at: float, uptime: float) -> None:
-        ends = asked_at + (lease.seconds or math.inf)
+        ends = asked_at + min(lease.seconds or math.inf, sys.float_info.max)
         if ends <= uptime:
             return
         if self._ends < uptime:
