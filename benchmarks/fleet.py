@@ -29,7 +29,7 @@ from sealgate_server.boot.journal import Journal
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.serve import hardware_for
 from sealgate_server.status import Status
-from tests.support.brokers import is_listening
+from tests.support.balancing import is_listening
 from tests.support.gateway import eventually
 from tests.support.running import process
 from tests.support.site import Site, editing

@@ -22,7 +22,8 @@ from sealgate_server.config.broker import BrokerConfig, VaultConfig
 from sealgate_server.demo.setup import free_ports
 from tests.support import needs
 from tests.support.attesting import failing
-from tests.support.brokers import broker_command, is_listening, readiness
+from tests.support.balancing import is_listening
+from tests.support.brokers import broker_command, readiness
 from tests.support.gateway import eventually
 from tests.support.site import Site, check_ids, editing
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import socket
-import subprocess
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager, redirect_stdout
 from io import StringIO
 from types import SimpleNamespace
@@ -20,8 +18,8 @@ from sealgate_server.cli import broker as commands
 from sealgate_server.demo.setup import free_ports
 from sealgate_server.serve import hardware_for
 from sealgate_server.status import Stage, Status, lease_clock
-from tests.support import needs
-from tests.support.gateway import background_loop, eventually
+from tests.support.balancing import round_robin
+from tests.support.gateway import background_loop
 
 
 def broker_command(site, *arguments):
@@ -62,36 +60,10 @@ def metric(url, series):
     return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(series))
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @contextmanager
 def balancer(folder, mode, ports):
-    """HAProxy in strict turns, with no health checks and no retries of its own."""
-    (port,) = free_ports(1)
-    lines = [
-        "global",
-        "nbthread 1",
-        "maxconn 100",
-        "listen brokers",
-        f"mode {mode}",
-        f"bind 127.0.0.1:{port}",
-    ]
-    lines += [
-        "balance roundrobin",
-        "retries 0",
-        *(f"timeout {each} 60s" for each in ("connect", "client", "server")),
-    ]
-    lines += [f"server s{each} 127.0.0.1:{each}" for each in ports]
-    (config := folder / f"haproxy-{port}.cfg").write_text("\n".join(lines) + "\n")
-    with subprocess.Popen([needs.program("haproxy"), "-db", "-f", config]) as child:
-        try:
-            eventually(lambda: is_listening(port))
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            child.terminate()
+    with round_robin(folder, mode, ports) as port:
+        yield f"http://127.0.0.1:{port}"
 
 
 class LeaseHolder:

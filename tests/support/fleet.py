@@ -1,13 +1,10 @@
 """Real gateways with simulated evidence and grants of any age, and what can stand in front of them."""
 
 import secrets
-import socket
-import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -33,8 +30,8 @@ from sealgate_server.gateway import Gateway
 from sealgate_server.gateway.api_keys import add_key
 from sealgate_server.listener import tls_context
 from sealgate_server.status import Prover, Stage, Status, Upstream, lease_clock
-from tests.support import needs
-from tests.support.gateway import MODEL, background_loop, eventually, listening
+from tests.support.balancing import round_robin
+from tests.support.gateway import MODEL, background_loop, listening
 from tests.support.paced_engine import paced_engine
 
 HOUR, DAY = 3600, 86400
@@ -202,28 +199,12 @@ def middleman(folder, *replicas, alter=None, tls=None):
         yield app
 
 
-def _is_open(port):
-    with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
-        return True
-
-
 @contextmanager
 def haproxy(folder, *replicas, ends_tls=False):
-    """Round robin with no health checks: by connection, or by request if it `ends_tls`."""
-    (port,), tls = free_ports(1), self_signed("haproxy", [])
-    pem, ca_cert, config = (folder / f"haproxy-{port}.{suffix}" for suffix in ("pem", "crt", "cfg"))
+    """By connection, or by request if it `ends_tls`."""
+    tls, pem, ca_cert = self_signed("haproxy", []), folder / "haproxy.pem", folder / "haproxy.crt"
     pem.write_bytes(tls.certificate_pem + tls.key_pem)
     ca_cert.write_bytes(tls.certificate_pem)
     mode, front, back = ("http", f"ssl crt {pem}", "ssl verify none") if ends_tls else ("tcp", "", "")
-    lines = [
-        *("global", "maxconn 200", "nbthread 1", "listen replicas", f"mode {mode}", "balance roundrobin"),
-        *("retries 0", "timeout connect 10s", "timeout client 60s", "timeout server 60s"),
-        f"bind 127.0.0.1:{port} {front}",
-        *(f"server s{each.port} 127.0.0.1:{each.port} {back}" for each in replicas),
-    ]
-    config.write_text("\n".join(lines) + "\n")
-    with ExitStack() as stack:
-        process = stack.enter_context(subprocess.Popen([needs.program("haproxy"), "-db", "-f", config]))
-        stack.callback(process.kill)
-        eventually(partial(_is_open, port), 30)
+    with round_robin(folder, mode, [each.port for each in replicas], front=front, back=back) as port:
         yield SimpleNamespace(url=f"https://127.0.0.1:{port}", ca_cert=ca_cert)

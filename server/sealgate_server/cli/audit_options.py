@@ -1,14 +1,12 @@
 """The options that the `audit` commands share."""
 
-import re
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sealgate.errors import InputError, printable
+from sealgate_server.cli.times import parse_time
 
 if TYPE_CHECKING:
     from sealgate.audit import Audit, Event, Period
@@ -35,35 +33,11 @@ To = Annotated[
     str | None, typer.Option("--to", metavar="TIME", help="Its last day, or the moment at which it ends.")
 ]
 
-_DAY_SECONDS = 86400
-_LATEST_TIME = 1 << 37
-
-
-def _seconds(option: str, given: str | None, *, whole_day: bool) -> int | None:
-    if given is None:
-        return None
-    text = given.strip()
-    try:
-        if re.fullmatch(r"[0-9]{9,}", text):
-            seconds = int(text)
-        else:
-            moment = datetime.fromisoformat(text)
-            seconds = int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
-            seconds += _DAY_SECONDS if whole_day and len(text) <= len("2030-01-31") else 0
-    except ValueError:
-        seconds = -1
-    if not 0 <= seconds < _LATEST_TIME:
-        raise InputError(
-            f"{option}: `{printable(text)}` is not a usable time",
-            next_step="Give one such as 2026-03-31 or 2026-03-31T12:00:00Z, or seconds since 1970.",
-        )
-    return seconds
-
 
 def period_of(start: str | None, end: str | None) -> "Period":
     from sealgate.audit import Period
 
-    return Period(_seconds("--from", start, whole_day=False), _seconds("--to", end, whole_day=True))
+    return Period(parse_time("--from", start), parse_time("--to", end, whole_day=True))
 
 
 def run_audit(

@@ -1,8 +1,6 @@
 """`sealgate evidence`."""
 
-import re
 import sys
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +8,9 @@ import typer
 
 from sealgate.errors import InputError, printable
 from sealgate_server.cli.output import JsonFlag, command_group, print_json
+from sealgate_server.cli.times import parse_time
 
 app = command_group("Collect, verify and endorse attestation evidence.")
-
-_LATEST_TIME = 1 << 37
 
 
 @app.command()
@@ -42,7 +39,7 @@ def verify(
 
     findings = judge(
         read_files(paths),
-        at=None if at is None else _parse_time(at),
+        at=parse_time("--at", at),
         nonce=None if nonce is None else parse_nonce(nonce),
         policy=None if policy is None else load_policy(policy),
     )
@@ -99,24 +96,6 @@ def install_sdk(
         print_json({"python": str(python)})
     else:
         print(python)
-
-
-def _parse_time(text: str) -> int:
-    text = text.strip()
-    try:
-        if re.fullmatch(r"[0-9]{9,}", text):
-            seconds = int(text)
-        else:
-            moment = datetime.fromisoformat(text)
-            seconds = int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
-    except ValueError:
-        seconds = -1
-    if not 0 <= seconds < _LATEST_TIME:
-        raise InputError(
-            f"--at: `{printable(text)}` is not a usable time",
-            next_step="Give one such as 2026-03-01T12:00:00Z, or seconds (not milliseconds) since 1970.",
-        )
-    return seconds
 
 
 def parse_nonce(text: str) -> bytes:
