@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import pairwise
 
 from cryptography import x509
@@ -68,11 +69,17 @@ def is_authority(certificate: x509.Certificate) -> bool:
     return any(isinstance(value, x509.BasicConstraints) and value.ca for value in values)
 
 
+@lru_cache(128)
+def _require_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> None:
+    """Renewals bring the same chains again. Certificates compare by content, and no failure is kept."""
+    certificate.verify_directly_issued_by(issuer)
+
+
 def broken_links(chain: Sequence[x509.Certificate], check: Check) -> Iterator[Failure]:
     """Each certificate, leaf first, must be issued by the next, and that one must be a CA."""
     for certificate, issuer in pairwise(chain):
         try:
-            certificate.verify_directly_issued_by(issuer)
+            _require_issued_by(certificate, issuer)
         except (InvalidSignature, ValueError):
             problem = "it was not"
         else:
