@@ -117,7 +117,7 @@ def test_without_the_vendors_the_broker_fetches_the_endorsements(run, site, tmp_
 def test_a_bundle_of_the_machine_alone(run, site, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalHardware, "gpu_evidence", lambda self, nonce: None)
     with fake_tsm.mounted(tmp_path, site.layout.simulation) as tsm:
-        monkeypatch.setattr("sealgate.collect.LocalHardware", lambda: LocalHardware(tsm.path))
+        monkeypatch.setattr("sealgate.collect.LocalHardware", lambda **defaults: LocalHardware(tsm.path))
         assert run("evidence", "collect", "--no-endorsements", "--json")["tee"] == "tdx"
     vendors = ("--config", site.layout.broker_config)
     assert "--model" in new(run, site, *vendors, code=2)
