@@ -100,7 +100,7 @@ def test_every_form_gives_the_digest_of_the_same_bytes(report, tmp_path):
         json.dumps({"last-applied": deployment, ANNOTATION: packed(rendered.init_data)}),
         f"{ANNOTATION}: >-\n  {rendered.annotation}\n",
         f"\ufeff{rendered.annotation}\r\n",
-        base64.encodebytes(gzip.compress(rendered.init_data)),
+        base64.encodebytes(gzip.compress(rendered.init_data, mtime=0)),
         rendered.init_data,
     ]
     (tmp_path / "init.toml").write_bytes(rendered.init_data)
@@ -139,7 +139,7 @@ def test_toml_that_mentions_the_annotation_is_still_toml(report):
         (f"{ANNOTATION}: ''\n", "one whole gzip stream"),
         (packed(SMALL)[:-8], "one whole gzip stream"),
         (packed(SMALL) + "é", "one whole gzip stream"),
-        (base64.b64encode(gzip.compress(SMALL.encode()) * 2), "one whole gzip stream"),
+        (base64.b64encode(gzip.compress(SMALL.encode(), mtime=0) * 2), "one whole gzip stream"),
         (packed(b"\xff"), "not UTF-8"),
         (packed(bytes(MAX_TOML_BYTES + 1)), "larger than the limit"),
         (f"{ANNOTATION}: {packed(SMALL)}\n---\n{ANNOTATION}: {packed(SMALL + '#')}\n", "different init-data"),
