@@ -50,7 +50,7 @@ def report(command):
 
 
 def packed(data):
-    return base64.b64encode(gzip.compress(data.encode() if isinstance(data, str) else data)).decode()
+    return base64.b64encode(gzip.compress(data.encode() if isinstance(data, str) else data, mtime=0)).decode()
 
 
 def with_policy(rego):

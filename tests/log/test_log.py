@@ -197,7 +197,7 @@ def test_lines_for_a_witness_come_in_bounded_batches(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [None, b"", b"junk", gzip.compress(b"other", mtime=0), gzip.compress(b"data")[:-5]]
+    "damage", [None, b"", b"junk", gzip.compress(b"other", mtime=0), gzip.compress(b"data", mtime=0)[:-5]]
 )
 def test_a_damaged_blob_is_found_and_not_built_upon(tmp_path, damage):
     blobs = BlobStore(tmp_path)
