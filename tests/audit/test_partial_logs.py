@@ -144,6 +144,19 @@ def test_a_linked_folder_is_named_and_a_pipe_is_not_read(history, tmp_path):
     assert audit(history, history.log_dir).finding_counts.keys() == {"log.checkpoint", "log.blob"}
 
 
+def test_a_linked_replica_is_not_left_out_of_a_customers_report_or_an_archive(history, tmp_path):
+    server = history.boot("acme")
+    server.ask()
+    server.ask("second")
+    link, archive = history.log_dir / "second", tmp_path / "out.tar"
+    link.symlink_to(link.rename(tmp_path / "other disk"))
+    with pytest.raises(InputError, match="second is a link"):
+        page_of(history, history.log_dir, customer="acme")
+    with pytest.raises(InputError, match="second is a link"):
+        export_archive([history.log_dir], None, archive, customer=None, period=Period(), allow_simulated=True)
+    assert "2 decisions came out the same" in page_of(history, history.log_dir, link, customer="acme")
+
+
 def test_a_replica_may_be_called_servers(history):
     history.boot("acme").ask("servers")
     assert "1 decision came out the same" in page_of(history, history.log_dir, customer="acme")

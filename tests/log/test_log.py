@@ -3,6 +3,7 @@ import errno
 import gzip
 import json
 import os
+from contextlib import suppress
 from hashlib import sha256
 
 import pytest
@@ -34,6 +35,15 @@ def test_tree_has_the_root_that_rfc_6962_defines(leaves):
     for leaf in leaves:
         tree = tree.with_leaf(leaf)
     assert tree.root == tree_hash(leaves)
+
+
+@pytest.mark.parametrize("name", ["records.jsonl", ".checkpoint.tmp", "frontier"])
+def test_a_writer_follows_no_link(tmp_path, name):
+    (folder := tmp_path / "log").mkdir()
+    (folder / name).symlink_to(tmp_path / "target")
+    with suppress(OSError), LogWriter(folder, ORIGIN, SIGNER) as log:
+        log.append({})
+    assert not (tmp_path / "target").exists()
 
 
 def test_tree_has_the_roots_of_the_published_test_tree():

@@ -25,7 +25,7 @@ from sealgate.audit.export_format import (
 )
 from sealgate.audit.replay import stored_rules
 from sealgate.audit.results import Period
-from sealgate.audit.selection import paths_of_customer
+from sealgate.audit.selection import paths_of_customer, refuse_skipped_links
 from sealgate.audit.verification import OpenLogs, open_logs
 from sealgate.errors import InputError, printable, raise_if_any
 from sealgate.log.blobs import BlobStore
@@ -147,6 +147,7 @@ def export_archive(
 ) -> Exported:
     """Without `customer`, the only one, or else the public models. Replays nothing."""
     paths = paths_of_customer(paths, customer)
+    refuse_skipped_links(paths)
     with new_file(out) as staged, open_logs(paths, broker_key, period) as logs, staged.open("wb") as archive:
         raise_if_any(each.located for each in logs.findings.listed if each.failure.id.startswith(_DAMAGE))
         customer = _chosen_customer(logs, customer)

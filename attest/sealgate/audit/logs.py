@@ -1,7 +1,7 @@
 """Finding logs in folders, and whose they are."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,11 +57,18 @@ def log_folders(path: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def linked_folders(path: Path) -> Iterator[Path]:
+def _linked_folders(path: Path) -> Iterator[Path]:
     """Those that `log_folders` does not enter, since a link in someone else's logs could lead anywhere."""
     for folder, subfolders, _ in os.walk(path):
         subfolders[:] = sorted(name for name in subfolders if name != "blobs")
         yield from (link for name in subfolders if (link := Path(folder, name)).is_symlink())
+
+
+def skipped_links(given: Sequence[Path]) -> list[Path]:
+    """The links below these paths whose targets none of them holds."""
+    entered = {path.resolve() for path in given}
+    links = (link for path in given for link in _linked_folders(path))
+    return [link for link in links if entered.isdisjoint((target := link.resolve(), *target.parents))]
 
 
 def identify(folder: Path) -> BrokerLog | ServerLog | None:

@@ -1,7 +1,7 @@
 """Picking one customer's logs before the audit, so that nothing of another's reaches the result."""
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from sealgate.audit.checkpoints import SavedCheckpoint, claimed_checkpoint
 from sealgate.audit.export_format import MANIFEST_FILE
-from sealgate.audit.logs import BrokerLog, ServerLog, identify, log_folders
+from sealgate.audit.logs import BrokerLog, ServerLog, identify, log_folders, skipped_links
 from sealgate.errors import InputError, Refusal, printable
 from sealgate.log.lines import RECORDS_FILE
 from sealgate.log.reader import read_log
@@ -42,9 +42,20 @@ def _may_be_of(customer: str, folder: Path) -> bool:
         return not ((home / "blobs").is_dir() or (home / SERVER_COPIES_FOLDER).is_dir())
 
 
-def paths_of_customer(paths: Iterable[Path], customer: str | None) -> list[Path]:
+def refuse_skipped_links(paths: Sequence[Path]) -> None:
+    """For results that have no place to say that a folder was left out."""
+    for link in skipped_links(paths):
+        raise InputError(
+            f"{printable(link)} is a link to a folder, which would be left out",
+            next_step="Give it as a path too, or remove it.",
+        )
+
+
+def paths_of_customer(given: Iterable[Path], customer: str | None) -> list[Path]:
+    paths = list(given)
     if customer is None:
-        return list(paths)
+        return paths
+    refuse_skipped_links(paths)
     chosen: list[Path] = []
     for path in paths:
         is_archive = path.name != RECORDS_FILE if path.is_file() else (path / MANIFEST_FILE).is_file()

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sealgate.audit.export_format import MANIFEST_FILE, Manifest, read_manifest, unpack
-from sealgate.audit.logs import linked_folders, log_folders
+from sealgate.audit.logs import log_folders, skipped_links
 from sealgate.errors import Failure, InputError
 from sealgate.log.lines import RECORDS_FILE
 from sealgate.log.merkle import Tree
@@ -49,13 +49,7 @@ class Sources:
                 )
             else:
                 self._folders.append(path)
-        entered = {path.resolve() for path in given}
-        self.skipped_links = [
-            link
-            for path in given
-            for link in linked_folders(path)
-            if entered.isdisjoint((target := link.resolve(), *target.parents))
-        ]
+        self.skipped_links = skipped_links(given)
 
     def _add_archive(self, folder: Path, shown: Path) -> None:
         manifest = read_manifest(folder, shown)

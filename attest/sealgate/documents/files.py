@@ -57,6 +57,11 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         sync_folder(folder.parent)
 
 
+def open_no_link(path: Path | str, flags: int) -> int:
+    """For writing in place. The disk is the operator's, whose link could aim root's write at any file."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o644)
+
+
 def _give_access(descriptor: int, like: os.stat_result) -> None:
     for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
         with suppress(OSError):  # only root may give a file away

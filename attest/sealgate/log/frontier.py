@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sealgate.documents.files import open_no_link
 from sealgate.log.merkle import Tree
 
 FRONTIER_FILE = "frontier"
@@ -38,7 +39,7 @@ class Frontier:
         fields = {"version": _VERSION, "size": self.tree.size, "offset": self.offset, "peaks": peaks}
         with suppress(OSError):
             # Not emptied first, which would give up its block on a full disk and makes ext4 flush it.
-            descriptor = os.open(folder / FRONTIER_FILE, os.O_WRONLY | os.O_CREAT, 0o644)
+            descriptor = open_no_link(folder / FRONTIER_FILE, os.O_WRONLY | os.O_CREAT)
             with os.fdopen(descriptor, "wb") as file:
                 file.write(json.dumps(fields).encode() + b"\n")
                 file.truncate()

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from sealgate.documents.files import make_folder, sync_folder
+from sealgate.documents.files import make_folder, open_no_link, sync_folder
 from sealgate.errors import Refusal, SealgateError
 from sealgate.log import checks
 from sealgate.log.frontier import Frontier
@@ -38,7 +38,7 @@ class _LogFile:
         self._end = 0  # of the last whole line
         self.checkpoint: str | None = None  # the latest, as a signed note
         make_folder(folder)
-        self._descriptor = os.open(folder / RECORDS_FILE, os.O_RDWR | os.O_CREAT, 0o644)
+        self._descriptor = open_no_link(folder / RECORDS_FILE, os.O_RDWR | os.O_CREAT)
         try:
             self._take_lock()
             self._recover()
@@ -128,7 +128,7 @@ class _LogFile:
         os.ftruncate(self._descriptor, self._end)  # drops what a crash left
         try:
             # First, so that a full disk cannot fail an append whose record is already in the log.
-            with staged.open("wb") as file:
+            with open(staged, "wb", opener=open_no_link) as file:
                 _write_at(file.fileno(), note.encode(), 0)
             _write_at(self._descriptor, data, self._end)
         except OSError:
