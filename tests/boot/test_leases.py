@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import signal
 import socket
 import ssl
@@ -19,6 +20,7 @@ from sealgate.log.writer import LogWriter
 from sealgate.policy import decide, load_policy
 from sealgate.protocol.bundle import Published
 from sealgate_server.broker.revoking import add_revocation
+from tests.support.cli import sealgate
 from tests.support.fake_sglang import starts, write_fake_sglang
 from tests.support.gateway import eventually
 from tests.support.site import Site
@@ -141,6 +143,21 @@ def test_a_killed_engine_comes_back_while_the_broker_is_down(site):
         os.kill(site.engine_pids()[0], signal.SIGKILL)
         site.wait_until(lambda state: state.ready and len(site.engine_pids()) == 2)
         assert site.chat().status_code == 200
+
+
+def test_a_model_that_was_sealed_again_opens_with_the_key_of_the_latest_grant(site, tmp_path):
+    site.change_rule(lease="1h")
+    keys, model = site.broker_config.keys, site.server_config.model
+    with site.broker(), site.server():
+        site.wait_until(ready)
+        shutil.rmtree(model)
+        (old_key,) = keys.iterdir()
+        old_key.unlink()
+        assert sealgate("model", "seal", tmp_path / "tiny", model, "--keys", keys).returncode == 0
+        renewed = grants(site) + 2
+        eventually(lambda: grants(site) >= renewed, 60, every=0.2)
+        os.kill(site.engine_pids()[0], signal.SIGKILL)
+        site.wait_until(lambda state: state.ready and len(site.engine_pids()) == 2)
 
 
 def test_a_server_stopped_while_loading_leaves_nothing(site, tmp_path):

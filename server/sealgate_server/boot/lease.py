@@ -122,6 +122,7 @@ class LeaseKeeper:
         if self._tenure is None:
             self._tenure = Tenure(release.model_key, has_gpus=bool(gpu and gpu.devices))
             self._began.set()
+        self._tenure.model_key = release.model_key  # the owner may have sealed the model again
         return asked_at + (lease.renew_every or math.inf)
 
     def _end_if_expired(self) -> None:
