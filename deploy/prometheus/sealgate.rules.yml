@@ -65,7 +65,7 @@ groups:
       - alert: SealgateNotReady
         expr: |
           sealgate_ready == 0 unless on (job, instance) (
-            sealgate_boot_stage{stage=~"unsealing|loading|self-test"} == 1
+            sealgate_boot_stage{stage=~"starting|unsealing|loading|self-test"} == 1
               and on (job, instance) time() - sealgate_process_start_time_seconds < 3600
               unless on (job, instance) sealgate_boot_stage_duration_seconds{stage=~"failed|serving"}
           )

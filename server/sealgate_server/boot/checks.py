@@ -12,7 +12,7 @@ TOKEN = Check(
     "broker.token",
     Kind.NOT_ALLOWED,
     "The broker does not know this customer token",
-    "Get a token from `sealgate broker add-customer`, put it in `broker.token_file`, and restart the server.",
+    "Get a token from `sealgate broker add-customer`, and put it in `broker.token_file`.",
 )
 UNWITNESSED = Check(
     "broker.unwitnessed",

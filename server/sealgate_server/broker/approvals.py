@@ -54,8 +54,8 @@ class WaitingServer:
             raise InputError(
                 f'workload "{workload}" needs your statement that the measurement covers the kernel, '
                 "which no report shows. It is untrue on Google Cloud and AWS",
-                next_step="Approve it as trust-guest-root. Then, if it is true, set `workload` and "
-                "`snp.measurement_covers_kernel = true` in that rule. Later approvals keep the statement.",
+                next_step="Run this with --print and no --workload. If it is true, set `workload` and "
+                "`snp.measurement_covers_kernel = true` in that rule, and add it to the policy.",
             )
         if self.nearest is not None:
             rule = self._with_limits_of(self.nearest, rule)
