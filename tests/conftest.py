@@ -6,14 +6,15 @@ settings.load_profile("seeded")
 
 # These share the fixture `real_demo`.
 _REAL_DEMO = "tests/end_to_end/test_real_"
-# Started first, so that no worker is left alone with one of them at the end.
+# Started first, so that no worker is left alone with one of them at the end. The two that need SGLang are
+# apart, so that only one worker waits while it is installed.
 _LONGEST = (
     _REAL_DEMO,
     "tests/deploy/test_image",
-    "tests/engine/test_real_",
+    "tests/end_to_end/",
     "tests/fleet/",
     "tests/guides/",
-    "tests/end_to_end/",
+    "tests/engine/test_real_",
 )
 
 
