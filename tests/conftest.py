@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.trust import without_the_systems_bundle
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -16,6 +18,12 @@ _LONGEST = (
     "tests/guides/",
     "tests/engine/test_real_",
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _few_authorities(tmp_path_factory):
+    with without_the_systems_bundle(tmp_path_factory.mktemp("trust")):
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

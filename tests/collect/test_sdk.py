@@ -17,6 +17,7 @@ from tests.support import fake_nvml, needs
 from tests.support.attesting import CC_ON, NONCE, failing, recorded_gpus
 from tests.support.cli import sealgate_json
 from tests.support.site import Site, editing
+from tests.support.trust import downloading
 
 PROTECTED_PCIE = CC_ON.model_copy(update={"cc_feature": 0, "multi_gpu_mode": 1})
 
@@ -25,7 +26,8 @@ PROTECTED_PCIE = CC_ON.model_copy(update={"cc_feature": 0, "multi_gpu_mode": 1})
 def installed():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         needs.missing("NVIDIA's SDK is locked for x86-64 Linux")
-    code, result = sealgate_json("evidence", "install-sdk", "--prefix", cache_folder())
+    with downloading():
+        code, result = sealgate_json("evidence", "install-sdk", "--prefix", cache_folder())
     if code:
         needs.missing(f"NVIDIA's SDK could not be installed: {result['message']}")
     return Path(result["python"])

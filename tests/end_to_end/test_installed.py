@@ -13,10 +13,12 @@ from tests.support.paced_engine import paced_engine, text_of
 from tests.support.running import demo
 from tests.support.sglang import use_engine_cache
 from tests.support.site import tiny_model
+from tests.support.trust import downloading
 
 pytestmark = pytest.mark.timeout(600)
 
 
+@downloading()
 def run(*command, **options):
     return subprocess.run(
         list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options

@@ -4,8 +4,10 @@ import os
 import subprocess
 
 from tests.support import needs, system_tools
+from tests.support.trust import downloading
 
 
+@downloading()
 def _installed(environment, packages):
     try:
         return environment(packages)

@@ -13,6 +13,7 @@ import psutil
 from tests.support import image_base, needs
 from tests.support.gateway import eventually
 from tests.support.image_settings import FOLDER
+from tests.support.trust import downloading
 
 # Buildah's and Docker's defaults. In buildah 1.28, dropping ALL would also drop what is added.
 _CAPABILITIES = """AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW SETFCAP
@@ -47,6 +48,7 @@ class Buildah:
         self("config", *(f"--env={variable}" for variable in _BASE_ENVIRONMENT), container)
         self("commit", "--rm", container, name)
 
+    @downloading()
     def build(self, target, context=needs.CHECKOUT):
         """One base serves as both Python's and SGLang's, so that the two builds share their slow layers."""
         cache = self.folder / "downloads"

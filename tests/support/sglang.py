@@ -4,17 +4,19 @@ import functools
 import os
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import close_session, snapshot_download
 
 from sealgate.errors import SealgateError
 from sealgate_server.engine import install_cpu_engine
 from tests.support import needs
+from tests.support.trust import downloading
 
 # Only root can run the engine as another user, and root's own cache is closed to that user.
 _ROOTS_CACHE = Path("/var/cache/sealgate-tests")
 
 
 @functools.cache
+@downloading()
 def use_engine_cache():
     """The CPU engine's interpreter, installed if need be. Child processes find it in their cache too."""
     if os.geteuid() == 0 and not os.environ.get("SEALGATE_CACHE_DIR"):
@@ -28,8 +30,10 @@ def use_engine_cache():
 
 
 @functools.cache
+@downloading()
 def small_model():
     """The plain model's folder in the hub's cache."""
+    close_session()  # an earlier one has the tests' trust
     try:
         return Path(
             snapshot_download(needs.SMALL_MODEL, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
