@@ -39,10 +39,12 @@ def trusting(certificate_pem):
 
 
 def eventually(condition, seconds=10, every=0.01):
-    deadline = time.monotonic() + seconds
+    """It asks less often as the wait grows, to leave the cores to what it waits for."""
+    began = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(every)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never held"
+        time.sleep(max(every, min(waited / 10, 0.1)))
 
 
 @contextmanager

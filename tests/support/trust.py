@@ -1,8 +1,10 @@
 """Tests need no public CA, and each HTTP client that loads the system's bundle spends 70 ms on it."""
 
 import os
+import ssl
 from contextlib import contextmanager
 
+import httpcore2
 import pytest
 
 from sealgate_server.certificates import self_signed
@@ -13,9 +15,16 @@ _AS_GIVEN = os.environ.get(_VARIABLE)
 
 @contextmanager
 def without_the_systems_bundle(folder):
-    (folder / "ca.pem").write_bytes(self_signed("Signs nothing", []).certificate_pem)
+    (bundle := folder / "ca.pem").write_bytes(self_signed("Signs nothing", []).certificate_pem)
+    usual = httpcore2.default_ssl_context
+
+    def default_context(*, _trust_env=True):
+        """A client that ignores the environment would load the system's bundle, even for plain HTTP."""
+        return usual() if _trust_env else ssl.create_default_context(cafile=bundle)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(_VARIABLE, str(folder / "ca.pem"))
+        patch.setenv(_VARIABLE, str(bundle))
+        patch.setattr(httpcore2, "default_ssl_context", default_context)
         yield
 
 
