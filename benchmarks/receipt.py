@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/receipt.py [--rounds N] [--requests N]
 
 The second part reads the CPU clock of a whole server on a paced test engine. It also shows what EHBP adds,
-and what the published document costs. Rounds alternate between the things compared. It takes about a minute.
+and what the published document costs. Rounds alternate between the things compared.
 """
 
 import argparse
