@@ -15,7 +15,7 @@ _COMMENTS = {
     "allow.customer": "Whose servers this rule is for, as named in `sealgate broker add-customer`.",
     "allow.model": "As `sealgate model digest` prints it.",
     "allow.workload": "What ties Sealgate's code to the measurements: init-data, measured-image or\n"
-    "trust-guest-root. The last keeps out the cloud, but not whoever is root in the VM.",
+    "trust-guest-root. The last hides the VM's memory from the cloud, but not from root in it.",
     "allow.tdx.mr_td": "The VM's firmware. It changes when the cloud updates that.",
     "allow.tdx.rtmr0": "The firmware's configuration. It can change with the VM's size.",
     "allow.tdx.rtmr1": "With rtmr2: the boot loader, kernel, command line and initrd.",

@@ -18,7 +18,7 @@ Passed = tuple[str, str]  # a stable name, and what was found
 _WORKLOADS = {
     "init-data": "the measured system runs only the containers that the pinned init data names",
     "measured-image": "the measurements cover the whole system, with Sealgate in it",
-    "trust-guest-root": "nothing ties the code to the measurements. The cloud is kept out, "
+    "trust-guest-root": "nothing ties the code to the measurements. The cloud cannot read memory, "
     "but whoever is root in the VM can read prompts",
 }
 
