@@ -33,6 +33,13 @@ def keep_memory_private() -> None:
         raise SealgateError("cannot mark the process as not dumpable")
 
 
+def allow_many_sockets() -> None:
+    """The usual soft limit is 1,024 descriptors."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def started_at() -> float:
     """When this process began, on the lease clock, so that the first stage includes Python's imports."""
     after_name = Path("/proc/self/stat").read_text().rpartition(")")[2].split()

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import resource
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import Any
 
 from sealgate.documents.files import read_text
@@ -28,7 +27,7 @@ from sealgate_server.broker.signing_key import load_signer
 from sealgate_server.broker.vault import open_key_store
 from sealgate_server.config.broker import BrokerConfig
 from sealgate_server.listener import Listener, tls_context
-from sealgate_server.process import keep_memory_private, log_as_json, run_until_signalled
+from sealgate_server.process import allow_many_sockets, keep_memory_private, log_as_json, run_until_signalled
 
 _BUSY_CUSTOMERS = 4  # that can all use their `at_once`. A thread mostly waits for NRAS
 _DRAIN_SECONDS = 25  # within the 30 s that Kubernetes gives by default
@@ -104,9 +103,6 @@ def run_broker(config: BrokerConfig) -> None:
             await stop.wait()
 
     keep_memory_private()
-    # Within the usual soft limit, strangers' idle connections would leave no descriptor for the logs.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()  # or strangers' idle connections would leave no descriptor for the logs
     log_as_json(simulated=config.simulate is not None)
     run_until_signalled(service)

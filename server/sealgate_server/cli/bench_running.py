@@ -110,13 +110,12 @@ def run_benchmark(
 def _runner() -> asyncio.Runner:
     if sys.platform == "win32":
         return asyncio.Runner()
-    import resource
 
     import uvloop
 
-    with suppress(ValueError, OSError):  # each request in flight takes a descriptor
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    from sealgate_server.process import allow_many_sockets
+
+    allow_many_sockets()  # each request in flight takes a descriptor
     return asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
 

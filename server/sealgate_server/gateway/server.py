@@ -1,10 +1,9 @@
 """Wires the gateway's parts together, and starts and stops them in order."""
 
 import asyncio
-import resource
 import ssl
 import sys
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing
 
 from sealgate_server.config.gateway import GatewayConfig
 from sealgate_server.gateway.api import Api
@@ -18,6 +17,7 @@ from sealgate_server.gateway.tenants import Tenants
 from sealgate_server.gateway.well_known import WellKnown
 from sealgate_server.listener import Listener
 from sealgate_server.overhead.live import LiveOverhead
+from sealgate_server.process import allow_many_sockets
 from sealgate_server.status import Status
 
 
@@ -38,7 +38,7 @@ class Gateway:
     async def start(self) -> None:
         """Open both ports. If that fails, nothing is left open."""
         config, status = self._config, self._status
-        _allow_many_sockets()
+        allow_many_sockets()  # each stream takes two descriptors
         tenants = Tenants(config.api_keys)
         await tenants.load()
         slots = Slots(config.max_active_requests, config.max_queued_requests, config.queue_timeout)
@@ -77,10 +77,3 @@ class Gateway:
         if self._config.drain_delay and self._status.ready_upstream():
             api.wind_down()
             await asyncio.sleep(self._config.drain_delay)
-
-
-def _allow_many_sockets() -> None:
-    """Each stream takes two descriptors, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
