@@ -23,9 +23,9 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for tests.support
 
 from sealgate_server.certificates import self_signed
-from sealgate_server.demo.setup import free_ports
 from tests.support import system_tools
 from tests.support.gateway import CHAT, eventually
+from tests.support.ports import free_ports
 from tests.support.running import demo, process
 from tests.support.site import tiny_model
 

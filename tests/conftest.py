@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.ports import reservations
 from tests.support.trust import without_the_systems_bundle
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -23,6 +24,12 @@ _LONGEST = (
 @pytest.fixture(scope="session", autouse=True)
 def _few_authorities(tmp_path_factory):
     with without_the_systems_bundle(tmp_path_factory.mktemp("trust")):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ports_given_back():
+    with reservations:
         yield
 
 

@@ -15,10 +15,10 @@ from sealgate.errors import SealgateError
 from sealgate.protocol.messages import LogRequest
 from sealgate_server.broker import release
 from sealgate_server.broker.customers import add_customer
-from sealgate_server.demo.setup import free_ports
 from tests.support.balancing import is_listening
 from tests.support.brokers import balancer, broker_command, lease_holder, readiness, replica
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 from tests.support.running import process
 from tests.support.site import NO_LINES, Site, editing
 

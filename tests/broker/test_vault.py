@@ -19,12 +19,11 @@ from sealgate_server.broker import vault as vault_module
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.broker.vault import VaultKeyStore
 from sealgate_server.config.broker import BrokerConfig, VaultConfig
-from sealgate_server.demo.setup import free_ports
 from tests.support import needs
 from tests.support.attesting import failing
-from tests.support.balancing import is_listening
 from tests.support.brokers import broker_command, readiness
 from tests.support.gateway import eventually
+from tests.support.ports import first_of_two_ports
 from tests.support.site import Site, check_ids, editing
 
 KEY, OTHER_KEY = bytes(range(32)), bytes(range(1, 33))
@@ -34,7 +33,7 @@ MOUNT, PREFIX = "team/kv", "models/sealed"
 @pytest.fixture(scope="module")
 def vault(tmp_path_factory):
     folder, root = tmp_path_factory.mktemp("vault"), secrets.token_hex(8)
-    port = next(each for each in free_ports(20) if not is_listening(each + 1))  # it binds both
+    port = first_of_two_ports()
     command = [
         needs.program("vault"),
         "server",

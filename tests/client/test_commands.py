@@ -18,11 +18,11 @@ from sealgate.protocol.bundle import read_bundle
 from sealgate_server.cli import main
 from sealgate_server.cli.output import SIMULATED_NOTICE
 from sealgate_server.cli.verdict_report import curl_advice
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import fresh
 from tests.support import needs
 from tests.support.fleet import DAY, DIGEST, OTHER_DIGEST, middleman
 from tests.support.gateway import CHAT, HELLO
+from tests.support.ports import free_ports
 from tests.support.site import Site
 
 

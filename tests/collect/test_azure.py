@@ -6,12 +6,12 @@ from sealgate.evidence.types import Evidence
 from sealgate.policy.platform import appraise_platform, rule_for
 from sealgate.simulate import Simulation
 from sealgate.simulate.web import Response, json_response
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.doctor import examine
 from tests.support import fake_azure
 from tests.support.attesting import REPORT_DATA, attest, failing
 from tests.support.cli import sealgate
 from tests.support.minted import now, refused_with, simulation
+from tests.support.ports import free_ports
 from tests.support.site import Site, check_ids, editing
 
 both_cpus = pytest.mark.parametrize("tee", ["tdx", "snp"])

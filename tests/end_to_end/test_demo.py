@@ -1,13 +1,18 @@
 import os
 import signal
+import socket
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
+from sealgate.documents.parsing import load_toml
+from sealgate_server.config.server import ServerConfig
+from sealgate_server.demo.folder import DemoFolder
 from tests.support.cli import sealgate
 from tests.support.gateway import eventually
 from tests.support.paced_engine import paced_engine, text_of
-from tests.support.running import client_for, demo, still_running
+from tests.support.running import client_for, demo, process, still_running
 from tests.support.site import tiny_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -42,6 +47,20 @@ def test_a_killed_demo_leaves_no_process(tmp_path, quick):
         assert running.server_pid in [child.pid for child in children]
         os.kill(running.process.pid, signal.SIGKILL)
         eventually(lambda: not still_running(children), 30)
+
+
+def test_no_other_program_is_given_the_demos_ports_before_it_listens(tmp_path, quick):
+    folder = DemoFolder(tmp_path / "demo")
+    with process("demo", "--dir", folder.root, *quick, output=tmp_path / "out") as child:
+        eventually(folder.layout.server_config.exists, 60)
+        child.send_signal(signal.SIGSTOP)
+        try:
+            config = load_toml(ServerConfig, folder.layout.server_config)
+            for port in config.gateway.port, config.gateway.metrics_port, urlsplit(config.broker.url).port:
+                with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+                    other.bind(("127.0.0.1", port))
+        finally:
+            child.send_signal(signal.SIGCONT)
 
 
 def test_the_demo_removes_nothing_that_it_did_not_make(tmp_path, quick):

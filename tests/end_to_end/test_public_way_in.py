@@ -7,12 +7,12 @@ import openai
 import pytest
 
 from sealgate.client import VerifyingClient
-from sealgate_server.demo.setup import free_ports
 from tests.end_to_end.test_way_in import readiness
 from tests.support.cli import sealgate, sealgate_json
 from tests.support.fake_sglang import ANSWER, write_fake_sglang
 from tests.support.gateway import eventually
 from tests.support.hub import COMMITS, KEPT, TOKEN, serving_hub
+from tests.support.ports import free_ports
 from tests.support.running import process
 from tests.support.site import editing
 

@@ -6,10 +6,10 @@ import shlex
 import httpx2
 import pytest
 
-from sealgate_server.demo.setup import free_ports
 from tests.support.cli import sealgate, sealgate_json
 from tests.support.fake_sglang import ANSWER, write_fake_sglang
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 from tests.support.running import client_for, process
 from tests.support.site import editing, tiny_model
 

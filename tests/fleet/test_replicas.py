@@ -9,11 +9,11 @@ import openai
 import pytest
 
 from sealgate.client import VerifyingClient
-from sealgate_server.demo.setup import free_ports
 from tests.support.balancing import haproxy
 from tests.support.cluster import running_cluster
 from tests.support.fake_sglang import ANSWER
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 
 pytestmark = pytest.mark.timeout(400)
 CALLERS = 6

@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from sealgate.errors import InputError, SealgateError
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import Gateway, bodies, relay
 from sealgate_server.status import Upstream
 from tests.support.gateway import (
@@ -22,6 +21,7 @@ from tests.support.gateway import (
     read_until_closed,
 )
 from tests.support.paced_engine import text_of
+from tests.support.ports import free_ports
 
 STREAM = HELLO | {"stream": True}
 LARGE = {"model": MODEL, "messages": [{"role": "user", "content": "x" * 400_000}]}

@@ -6,10 +6,10 @@ import pytest
 from pydantic import ValidationError
 
 from sealgate_server.config.gateway import GatewayConfig
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.status import Stage
 from tests.support.balancing import haproxy
 from tests.support.gateway import CHAT, HELLO, eventually, read_until_closed
+from tests.support.ports import free_ports
 
 STREAM = HELLO | {"stream": True}
 

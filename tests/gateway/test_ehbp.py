@@ -9,12 +9,12 @@ from ehbp.transport import EHBPTransport
 
 from sealgate.protocol import ehbp
 from sealgate_server.certificates import self_signed
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import encryption, relay
 from sealgate_server.gateway.replies import PADDING_BYTES
 from tests.support.balancing import haproxy
 from tests.support.gateway import CHAT, HELLO, MARKER, MODEL, trusting
 from tests.support.paced_engine import text_of
+from tests.support.ports import free_ports
 
 BODY = json.dumps(HELLO).encode()
 

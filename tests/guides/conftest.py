@@ -12,12 +12,12 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from sealgate_server.demo.setup import free_ports
 from tests.support import fake_docker, needs
 from tests.support.fake_sglang import write_fake_sglang
 from tests.support.gateway import eventually
 from tests.support.image_settings import documented_run
 from tests.support.pages import Terminal, following
+from tests.support.ports import free_ports
 
 # Not an address that every certificate names, so `gateway.hostnames` has to work.
 VM_ADDRESS = "127.0.0.2"

@@ -14,9 +14,9 @@ from sealgate.sealed.remote import RemoteStore
 from sealgate.sealed.urls import ModelUrl
 from sealgate_server.broker.keystore import FolderKeyStore
 from sealgate_server.cli import model as commands
-from sealgate_server.demo.setup import free_ports
 from tests.support.models import KEY, SHARDS, flip_byte, model_files, safetensors, seal_files, write_files
 from tests.support.object_stores import BUCKET, CREDENTIALS, REGION, https_files, minio, use_only
+from tests.support.ports import free_ports
 
 FILES = model_files(shard_bytes=2_000_000) | {"vocab [1] é+#%41.txt": b"x", "empty.txt": b""}
 SHARD = SHARDS[0] + ".sealed"

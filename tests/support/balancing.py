@@ -3,9 +3,9 @@
 import socket
 from contextlib import contextmanager
 
-from sealgate_server.demo.setup import free_ports
 from tests.support import needs
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 from tests.support.running import process
 
 _DEFAULTS = """global

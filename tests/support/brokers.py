@@ -15,11 +15,11 @@ from sealgate_server.boot.identity import make_keys
 from sealgate_server.boot.journal import Journal
 from sealgate_server.broker.service import running_broker
 from sealgate_server.cli import broker as commands
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.serve import hardware_for
 from sealgate_server.status import Stage, Status, lease_clock
 from tests.support.balancing import round_robin
 from tests.support.gateway import background_loop
+from tests.support.ports import free_ports
 
 
 def broker_command(site, *arguments):

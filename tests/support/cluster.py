@@ -9,11 +9,11 @@ import psutil
 import tomlkit
 
 from sealgate.simulate import SimulatedVendors, Simulation
-from sealgate_server.demo.setup import free_ports
 from tests.support.brokers import broker_command, metric
 from tests.support.cli import SEALGATE, sealgate_json
 from tests.support.fake_sglang import starts, write_fake_sglang
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 from tests.support.running import process
 from tests.support.site import Site
 

@@ -25,7 +25,6 @@ from sealgate.simulate.web import compact_json
 from sealgate_server.boot.attester import collect
 from sealgate_server.certificates import self_signed
 from sealgate_server.config.gateway import GatewayConfig
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import Gateway
 from sealgate_server.gateway.api_keys import add_key
 from sealgate_server.listener import tls_context
@@ -33,6 +32,7 @@ from sealgate_server.status import Prover, Stage, Status, Upstream, lease_clock
 from tests.support.balancing import round_robin
 from tests.support.gateway import MODEL, background_loop, listening
 from tests.support.paced_engine import paced_engine
+from tests.support.ports import free_ports
 
 HOUR, DAY = 3600, 86400
 DIGEST, OTHER_DIGEST = "sha256:" + "ab" * 32, "sha256:" + "cd" * 32

@@ -21,12 +21,12 @@ from sealgate.protocol.identity import Identity, PublicKeys
 from sealgate.protocol.wrapping import WrappingKey
 from sealgate_server.certificates import self_signed
 from sealgate_server.config.gateway import GatewayConfig
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.gateway import Gateway
 from sealgate_server.gateway.api_keys import add_key
 from sealgate_server.listener import Listener, tls_context
 from sealgate_server.overhead.live import LiveOverhead
 from sealgate_server.status import Prover, Stage, Status, Upstream, lease_clock
+from tests.support.ports import free_ports
 
 MODEL = "acme/paced-1"
 MARKER = "marker-7f3a9c"

@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 
 import httpx2
 
-from sealgate_server.demo.setup import free_ports
 from tests.support import needs
 from tests.support.chart import expanded
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 
 SHARED = "/run/kata-containers/shared/containers"
 SANDBOX_SHM = "/run/kata-containers/sandbox/shm"

@@ -13,10 +13,10 @@ import httpx2
 from obstore.store import S3Store
 
 from sealgate_server.certificates import self_signed
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.listener import tls_context
 from tests.support import needs
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 
 BUCKET, REGION = "models", "eu-north-1"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "sealgate-test", "AWS_SECRET_ACCESS_KEY": "secret-of-the-test"}

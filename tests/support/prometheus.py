@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import httpx2
 
-from sealgate_server.demo.setup import free_ports
 from tests.support import needs
+from tests.support.ports import free_ports
 
 
 @contextmanager

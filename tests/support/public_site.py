@@ -4,9 +4,9 @@ import asyncio
 
 import httpx2
 
-from sealgate_server.demo.setup import free_ports
 from sealgate_server.deployment import Layout, Plan, create_public_deployment
 from sealgate_server.serve import serve
+from tests.support.ports import free_ports
 from tests.support.site import Site, tiny_model
 
 

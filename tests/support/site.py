@@ -19,11 +19,12 @@ from sealgate_server.boot.identity import make_keys
 from sealgate_server.broker.service import running_broker
 from sealgate_server.config.broker import BrokerConfig
 from sealgate_server.config.server import ServerConfig
-from sealgate_server.demo.setup import approve_sound_machine, free_ports
+from sealgate_server.demo.setup import approve_sound_machine
 from sealgate_server.deployment import Layout, Plan, create_deployment
 from sealgate_server.serve import hardware_for, serve
 from tests.support.gateway import background_loop, eventually
 from tests.support.models import model_files, write_files
+from tests.support.ports import free_ports
 
 NO_LINES = LogLines(start=0, lines=())
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 import httpx2
 
-from sealgate_server.demo.setup import free_ports
 from tests.support.gateway import eventually
+from tests.support.ports import free_ports
 from tests.support.running import process
 from tests.support.sglang import small_model, use_engine_cache
 

@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -41,6 +42,7 @@ def demo(
         raise InputError(f"--fault {fault} needs at least one GPU")
 
     from sealgate_server.demo.folder import DemoFolder
+    from sealgate_server.demo.ports import reserved_port
     from sealgate_server.demo.running import Choices, prepare, running
     from sealgate_server.demo.usage import instructions
     from sealgate_server.process import STOP_SIGNALS
@@ -55,9 +57,10 @@ def demo(
 
     note(SIMULATED_NOTICE)
     place = DemoFolder(folder.resolve())
-    with place.claimed():
+    with place.claimed(), ExitStack() as held:
+        ports = [held.enter_context(reserved_port()) for _ in range(3)]
         with byte_progress("Sealing the model") as progress:
-            api_keys = prepare(place, Choices(model, tee, gpus, fault, engine_url), progress)
+            api_keys = prepare(place, Choices(model, tee, gpus, fault, engine_url), ports, progress)
         with running(place, api_keys, note) as (summary, children):
             try:
                 if as_json:

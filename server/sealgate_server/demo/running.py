@@ -1,6 +1,6 @@
 """One run of the demo, from an empty folder to a ready server."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +34,9 @@ class Choices:
     engine_url: str | None
 
 
-def prepare(folder: DemoFolder, choices: Choices, progress: Progress) -> list[str]:
+def prepare(folder: DemoFolder, choices: Choices, ports: Sequence[int], progress: Progress) -> list[str]:
     """Seal the model and write every file. Returns two tenants' API keys."""
-    broker_port, port, metrics_port = setup.free_ports(3)
+    broker_port, port, metrics_port = ports
     plan = Plan(
         model=choices.model,
         broker_url=f"https://127.0.0.1:{broker_port}",

@@ -1,8 +1,7 @@
 """The demo's deployment: as `init` makes one, with the sound machine already approved."""
 
-import socket
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 from sealgate.documents.editing import append_table
@@ -17,12 +16,6 @@ from sealgate_server.boot.identity import make_keys
 from sealgate_server.config.server import ServerConfig, SimulatedMachine
 from sealgate_server.deployment import templates
 from sealgate_server.deployment.creation import FIRST_CUSTOMER
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def approve_sound_machine(
