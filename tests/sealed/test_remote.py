@@ -108,8 +108,10 @@ def test_variables_as_compose_and_kubernetes_pass_them(s3, sealed, monkeypatch):
             in_bucket(s3, "variables")
 
 
-def test_aws_ca_bundle(web, monkeypatch):
-    use_only(monkeypatch, {"AWS_CA_BUNDLE": str(web.ca_file)})
+@pytest.mark.parametrize("comment", ["", "# Issuer: Z\u00fcrich\n"], ids=["bare", "commented"])
+def test_aws_ca_bundle(web, monkeypatch, tmp_path, comment):
+    (tmp_path / "bundle.pem").write_text(comment + web.ca_file.read_text(), encoding="utf-8")
+    use_only(monkeypatch, {"AWS_CA_BUNDLE": str(tmp_path / "bundle.pem")})
     store = RemoteStore(ModelUrl.parse("s3://model"), endpoint=web.url.removesuffix("/model"))
     assert contents(store) == FILES
 

@@ -10,7 +10,8 @@ from typing import Self
 import httpx2
 from pydantic import ValidationError
 
-from sealgate.documents.files import make_folder, read_text
+from sealgate.documents.authorities import trusting_only
+from sealgate.documents.files import make_folder
 from sealgate.documents.model import Document, ModelDigest, Seconds
 from sealgate.documents.parsing import describe
 from sealgate.errors import InputError, printable
@@ -100,14 +101,7 @@ def _trusting_no_name() -> ssl.SSLContext:
 
 def _trusting_authorities(ca_cert: FilePath | None) -> ssl.SSLContext:
     """Under EHBP, ordinary TLS is all that protects the API key."""
-    if ca_cert is None:
-        return httpx2.create_ssl_context()
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context.load_verify_locations(cadata=read_text(Path(ca_cert)).encode("ascii", "ignore").decode())
-    except (ssl.SSLError, ValueError):
-        raise InputError(f"{printable(ca_cert)} holds no PEM certificate") from None
-    return context
+    return httpx2.create_ssl_context() if ca_cert is None else trusting_only(Path(ca_cert))
 
 
 def _receipts_folder(folder: Path) -> Path:

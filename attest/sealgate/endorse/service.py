@@ -11,7 +11,6 @@ A client makes one `Service` for each address, with two checks of its own, and c
 Whatever can be used twice goes through a shelf of `sealgate.endorse.cache`.
 """
 
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,17 +20,16 @@ from dataclasses import dataclass
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import partial
-from pathlib import Path
 
 import httpx2
 from cryptography import x509
 
 from sealgate import __version__
-from sealgate.documents.files import read_text
+from sealgate.documents.authorities import read_authorities
 from sealgate.documents.urls import is_loopback
 from sealgate.endorse import checks
 from sealgate.endorse.config import VendorConfig
-from sealgate.errors import Check, InputError
+from sealgate.errors import Check
 
 DEADLINE_SECONDS = 30.0
 _CONNECT_SECONDS = 5.0
@@ -60,7 +58,7 @@ class Service:
         self, config: VendorConfig, base_url: str, *, unreachable: Check, bad_answer: Check, max_bytes: int
     ) -> None:
         self._config = config
-        self._private_cas = _read_cas(config.ca_file) if config.ca_file else None
+        self._private_cas = read_authorities(config.ca_file) if config.ca_file else None
         self._silent_until = 0.0  # the end of the vendor's last `Retry-After`, for all callers
         self._base_url = base_url
         self._unreachable = unreachable
@@ -212,13 +210,3 @@ def _retry_after(answer: Answer) -> float:
     except (ValueError, OverflowError):
         seconds = _RATE_LIMIT_PAUSE if answer.status == 429 else 0.0
     return min(seconds, _LONGEST_SILENCE)
-
-
-def _read_cas(path: Path) -> str:
-    # Bundles often name each CA in a comment, and `ssl` takes nothing but ASCII.
-    text = read_text(path).encode("ascii", errors="ignore").decode()
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
-    except (ssl.SSLError, ValueError):
-        raise InputError(f"{path} must hold CA certificates as PEM, for `ca_file`") from None
-    return text

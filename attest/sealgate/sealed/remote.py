@@ -1,7 +1,6 @@
 """A sealed model in S3 or behind HTTPS, streamed with retries that resume at the byte reached."""
 
 import os
-import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from obstore.exceptions import BaseError, NotSupportedError
 from obstore.store import HTTPStore, S3Store
 
 from sealgate import __version__
-from sealgate.documents.files import read_text
+from sealgate.documents.authorities import read_authorities
 from sealgate.errors import InputError
 from sealgate.sealed.remote_errors import http_status, trouble_from
 from sealgate.sealed.s3_variables import tidy_s3_variables
@@ -53,7 +52,7 @@ class RemoteStore:
         if ca_file is None and url.scheme == "s3" and (bundle := os.environ.get("AWS_CA_BUNDLE", "").strip()):
             ca_file = Path(bundle)
         if ca_file is not None:
-            client["root_certificate"] = _read_certificates(ca_file)
+            client["root_certificate"] = read_authorities(ca_file)
         # The library's own retries resume only with an ETag, and cannot be interrupted.
         options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 0}}
         self._client: S3Store | HTTPStore
@@ -87,15 +86,6 @@ class RemoteStore:
             yield download
         finally:
             download.hang_up()
-
-
-def _read_certificates(path: Path) -> str:
-    text = read_text(path)
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
-    except (ssl.SSLError, ValueError, TypeError):
-        raise InputError(f"{path} is not a PEM certificate") from None
-    return text
 
 
 class _Download:

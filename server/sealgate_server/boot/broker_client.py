@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import httpx2
 
+from sealgate.documents.authorities import trusting_only
 from sealgate.documents.files import read_text
 from sealgate.documents.model import Document
 from sealgate.documents.parsing import parse_json
@@ -48,23 +49,12 @@ def read_token(path: Path) -> str:
     return token
 
 
-def _trusting(certificate: Path | None) -> ssl.SSLContext:
-    if certificate is None:
-        return ssl.create_default_context()
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        # Bundles often name each CA in a comment, and `ssl` takes nothing but ASCII.
-        context.load_verify_locations(cadata=read_text(certificate).encode("ascii", "ignore").decode())
-    except (ssl.SSLError, ValueError):
-        raise InputError(f"{certificate} is not a PEM certificate") from None
-    return context
-
-
 class BrokerClient:
     """One request at a time. Each may be sent twice, and to any replica."""
 
     def __init__(self, link: BrokerLink, token: str) -> None:
-        self._urls, self._tls = list(link.urls), _trusting(link.certificate)
+        self._urls = list(link.urls)
+        self._tls = trusting_only(link.certificate) if link.certificate else ssl.create_default_context()
         self._token_file, self._token = link.token_file, token
         self._token_on_file = self._read_token()
         self._last_grant: SignedAnswer | None = None

@@ -1,7 +1,6 @@
 """A client for any OpenAI endpoint, which times streamed answers and keeps none of their text."""
 
 import secrets
-import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,7 +12,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
-from sealgate.documents.files import read_text
+from sealgate.documents.authorities import trusting_only
 from sealgate.errors import InputError, SealgateError, printable
 
 # Beyond OpenAI's own API, the most needed first. They fix the output's length, keep requests out of the
@@ -127,7 +126,8 @@ class Endpoint:
 @asynccontextmanager
 async def connect(url: str, api_key: str | None, ca_cert: Path | None) -> AsyncIterator[Endpoint]:
     base = _base_url(url)
-    connector = aiohttp.TCPConnector(limit=0, ssl=_trust(ca_cert), keepalive_timeout=_IDLE_SECONDS)
+    tls = trusting_only(ca_cert) if ca_cert else True
+    connector = aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=_IDLE_SECONDS)
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=_SILENT_SECONDS)
     # Compression would hold tokens back.
     async with aiohttp.ClientSession(
@@ -143,15 +143,6 @@ def _base_url(url: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not extras:
             return parts.geturl().rstrip("/").removesuffix("/v1")
     raise InputError("the URL must be like https://host:8443 or https://host:8443/v1, with no user or query")
-
-
-def _trust(ca_cert: Path | None) -> ssl.SSLContext | bool:
-    if ca_cert is None:
-        return True
-    with suppress(ssl.SSLError, TypeError, ValueError):
-        if certificates := read_text(ca_cert):  # with none, Python would trust the system's
-            return ssl.create_default_context(cadata=certificates)
-    raise InputError(f"{ca_cert} holds no certificate in PEM")
 
 
 async def _bounded(response: aiohttp.ClientResponse) -> bytes:
