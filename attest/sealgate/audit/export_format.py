@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from sealgate.audit.results import Period
 from sealgate.documents.files import read_bytes
-from sealgate.documents.model import NAME_PATTERN, Document, Hex32, Name
+from sealgate.documents.model import END_OF_TIME, NAME_PATTERN, Document, Hex32, Name
 from sealgate.documents.parsing import parse_json
 from sealgate.errors import InputError, printable
 from sealgate.log import checks
@@ -24,7 +24,7 @@ _MAX_MANIFEST_BYTES = 64 << 20
 _COPY_BYTES = 1 << 20
 _FOLDER = rf"(?:broker/{NAME_PATTERN[1:-1]}|server/[0-9a-f]{{64}})"
 _MEMBER = re.compile(rf"export\.json|{_FOLDER}/(?:records\.jsonl|blobs/[0-9a-f]{{2}}/[0-9a-f]{{64}}\.gz)")
-_Time = Annotated[int, Field(ge=0, le=1 << 37)]
+_Time = Annotated[int, Field(ge=0, le=END_OF_TIME)]
 
 
 class _Versioned(Document):

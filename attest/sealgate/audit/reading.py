@@ -12,6 +12,7 @@ from sealgate.audit.index import ReadLog
 from sealgate.audit.logs import BrokerLog, ServerLog, identify
 from sealgate.audit.results import Findings, LogSummary, Period, iso_time
 from sealgate.audit.sources import Source
+from sealgate.documents.model import END_OF_TIME
 from sealgate.errors import Failure, InputError, Refusal, printable
 from sealgate.log import checks as log_checks
 from sealgate.log.lines import CHECKPOINT_FILE, RECORDS_FILE
@@ -33,7 +34,6 @@ from sealgate.protocol.records import (
 
 # Decisions are made side by side, and one that waits for a vendor is logged after later ones.
 TIME_SLACK_SECONDS = 600
-_LAST_TIME = 1 << 37  # in the year 6325
 _MAX_COUNT = 1 << 53
 
 
@@ -44,7 +44,7 @@ def _gist(verdict: Decision | Answer, time: int, session: bytes, lease: Lease | 
 
 
 def _bounded(time: float) -> int:
-    return round(max(0, min(time, _LAST_TIME)))
+    return round(max(0, min(time, END_OF_TIME)))
 
 
 class _Reader:
@@ -136,7 +136,7 @@ class _Reader:
 
     def _require_sound_numbers(self, record: ServerRecord) -> None:
         began = getattr(record, "since" if isinstance(record, Served) else "asked_at", record.uptime)
-        if not self._uptime <= record.uptime < _LAST_TIME:
+        if not self._uptime <= record.uptime < END_OF_TIME:
             raise checks.RECORD.error(f"an uptime of at least {self._uptime}", record.uptime)
         if not 0 <= began <= record.uptime:
             raise checks.RECORD.error(f"a beginning between the uptimes 0 and {record.uptime}", began)

@@ -83,6 +83,8 @@ Hex = Annotated[
 Hex32 = Annotated[Hex, of_length(32)]
 Hex48 = Annotated[Hex, of_length(48)]
 Seconds = Annotated[int, Field(strict=True, gt=0, le=3650 * 86400), BeforeValidator(_from_duration)]
+END_OF_TIME = 1 << 37  # in the year 6325, so any earlier time can be shown as a date
+UnixTime = Annotated[int, Field(ge=0, lt=END_OF_TIME)]
 ModelDigest = Annotated[str, BeforeValidator(_from_model_digest)]
 
 # Safe as a folder name, a metric label and part of a checkpoint's origin.

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from sealgate import __version__
 from sealgate.documents.files import decode_text
-from sealgate.documents.model import Base64, Document, Hex32
+from sealgate.documents.model import Base64, Document, Hex32, UnixTime
 from sealgate.documents.parsing import describe, parse_json
 from sealgate.errors import InputError
 from sealgate.evidence.types import CpuEvidence, Endorsements, Evidence
@@ -50,7 +50,7 @@ class Attestation(Document):
 
 class Bundle(Attestation):
     version: Literal[1]
-    issued_at: Annotated[int, Field(ge=0, lt=1 << 37)]  # vouched for only by a grant that names the digest
+    issued_at: UnixTime  # vouched for only by a grant that names the digest
     endorsements: Endorsements
 
     @property

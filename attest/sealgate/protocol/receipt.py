@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError
 
 from sealgate.documents.files import read_text
-from sealgate.documents.model import Base64, Document, Hex32
+from sealgate.documents.model import Base64, Document, Hex32, UnixTime
 from sealgate.errors import SealgateError, raise_if_any
 from sealgate.log.notes import Signer, VerifierKey
 from sealgate.protocol import proof_checks as checks
@@ -51,7 +51,7 @@ class Receipt(Document):
     bundle_digest: Hex32  # of the lease under which the request was taken
     route: str
     status: int
-    time: Annotated[int, Field(ge=0, lt=1 << 37)]  # when it was taken, on the host's clock
+    time: UnixTime  # when it was taken, on the host's clock
     simulated: bool
     request_hash: Hex32
     response_hash: Hex32
