@@ -166,6 +166,17 @@ def test_approving_a_new_image_lowers_no_floor_on_firmware(tmp_path, tee, floor,
         broker_command(site, "approve", "--yes")
 
 
+def test_a_rule_for_another_kind_of_cpu_does_not_stand_in_for_the_nearest(tmp_path):
+    site = Site(tmp_path, tee="snp")
+    with editing(site.policy) as policy:
+        policy["allow"][0]["snp"]["min_tcb"] = {"microcode": 200}
+    with site.broker():
+        broker_command(site, "approve", knock(site, "simulate", tee="tdx")[0], "--yes")
+        server, _ = knock(site, "simulate", fault="wrong-measurement")
+    with failing("cpu.tcb-outdated"):
+        broker_command(site, "approve", server, "--yes")
+
+
 def test_one_damaged_record_keeps_no_other_server_from_approval(site):
     damaged, wanted = knock(site)[0], knock(site)[0]
     (decision,) = (each for each in site.decisions() if each.identity_digest.hex() == damaged)

@@ -8,6 +8,7 @@ from sealgate.evidence.roots import Roots
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import checks
 from sealgate.policy.platform import appraise_platform, grace_until
+from sealgate.policy.platform_checks import CPU_TEE
 from sealgate.policy.revocations import Revocations
 from sealgate.policy.rules import Policy, Rule
 from sealgate.protocol.answer import Lease
@@ -73,10 +74,16 @@ def decide(bundle: Bundle, policy: Policy, *, at: int, asker: Asker | None = Non
 def nearest_rule(
     policy: Policy, identity: Identity, claims: Claims, *, customer: str | None, at: int
 ) -> tuple[Rule, list[Failure]] | None:
-    """The rule with the fewest mismatches, which says best what is wrong, and those mismatches."""
+    """The rule that says best what is wrong, and its mismatches."""
     rules = rules_for(policy, identity.model, customer)
     candidates = ((rule, mismatches(rule, identity, claims, at=at)) for rule in rules)
-    return min(candidates, key=lambda candidate: len(candidate[1]), default=None)
+    return min(candidates, key=lambda candidate: _distance(*candidate, claims), default=None)
+
+
+def _distance(rule: Rule, failures: list[Failure], claims: Claims) -> tuple[bool, bool, int]:
+    """A rule for another kind of CPU is the farthest: it has few mismatches only as little is compared."""
+    other_tee = (rule.tdx if claims.cpu.tee == "tdx" else rule.snp) is None
+    return other_tee, any(failure.id == CPU_TEE.id for failure in failures), len(failures)
 
 
 def rules_for(policy: Policy, model: str, customer: str | None) -> list[Rule]:
