@@ -145,19 +145,22 @@ def test_a_killed_engine_comes_back_while_the_broker_is_down(site):
         assert site.chat().status_code == 200
 
 
-def test_a_model_that_was_sealed_again_opens_with_the_key_of_the_latest_grant(site, tmp_path):
+def test_a_model_that_was_sealed_again_opens_before_and_after_its_copy_is_replaced(site, tmp_path):
     site.change_rule(lease="1h")
     keys, model = site.broker_config.keys, site.server_config.model
     with site.broker(), site.server():
         site.wait_until(ready)
-        shutil.rmtree(model)
         (old_key,) = keys.iterdir()
         old_key.unlink()
-        assert sealgate("model", "seal", tmp_path / "tiny", model, "--keys", keys).returncode == 0
+        assert sealgate("model", "seal", tmp_path / "tiny", tmp_path / "new", "--keys", keys).returncode == 0
         renewed = grants(site) + 2
         eventually(lambda: grants(site) >= renewed, 60, every=0.2)
         os.kill(site.engine_pids()[0], signal.SIGKILL)
         site.wait_until(lambda state: state.ready and len(site.engine_pids()) == 2)
+        shutil.rmtree(model)
+        (tmp_path / "new").rename(model)
+        os.kill(site.engine_pids()[1], signal.SIGKILL)
+        site.wait_until(lambda state: state.ready and len(site.engine_pids()) == 3)
 
 
 def test_a_server_stopped_while_loading_leaves_nothing(site, tmp_path):

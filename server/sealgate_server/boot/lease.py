@@ -30,6 +30,7 @@ class Tenure:
 
     model_key: bytes = field(repr=False)
     has_gpus: bool
+    last_working_key: bytes | None = field(default=None, repr=False)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 

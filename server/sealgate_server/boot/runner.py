@@ -4,7 +4,9 @@ import asyncio
 from contextlib import ExitStack, closing
 
 from sealgate.collect import Hardware
-from sealgate.errors import SealgateError
+from sealgate.errors import Refusal, SealgateError
+from sealgate.sealed import UnsealedModel
+from sealgate.sealed.checks import WRONG_KEY
 from sealgate_server.boot.backoff import Backoff
 from sealgate_server.boot.journal import Journal
 from sealgate_server.boot.lease import Tenure
@@ -51,6 +53,19 @@ class ModelRunner:
         if not tenure.ended.is_set():
             self._journal.enter(stage)
 
+    async def _open_model(self, tenure: Tenure) -> UnsealedModel:
+        key = tenure.model_key
+        try:
+            model = await self._model.open(key)
+        except Refusal as error:
+            earlier = tenure.last_working_key
+            if error.failures[0].id != WRONG_KEY.id or earlier is None or earlier == key:
+                raise
+            # The owner has sealed the model again, and our copy has not been replaced yet.
+            return await self._model.open(earlier)
+        tenure.last_working_key = key
+        return model
+
     async def _serve_until_failure(self, tenure: Tenure) -> None:
         status = self._status
         self._enter(Stage.UNSEALING, tenure)
@@ -60,7 +75,7 @@ class ModelRunner:
         engine = Engine(self._config.engine, confidential_gpus=confidential_gpus)
         try:
             with ExitStack() as surveying:
-                with await self._model.open(tenure.model_key) as model:
+                with await self._open_model(tenure) as model:
                     self._enter(Stage.LOADING, tenure)
                     survey = Survey(self._config.engine, confidential_gpus=confidential_gpus)
                     surveying.enter_context(closing(survey))
