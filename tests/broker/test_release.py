@@ -341,11 +341,15 @@ def test_a_boot_lease_may_end_with_a_rule_that_expires_centuries_from_now(site):
     assert (time.gmtime(lease.expires_at).tm_year, lease.renew_every) == (2999, None)
 
 
-def test_a_damaged_copy_of_a_servers_log_stops_a_grant_but_no_revocation(site):
+@pytest.mark.parametrize("opens", [True, False], ids=["damaged", "unopenable"])
+def test_a_damaged_copy_of_a_servers_log_stops_a_grant_but_no_revocation(site, tmp_path, opens):
     keys, attestation = site.attestation()
     site.ask(attestation)
     (records,) = site.broker_config.log_dir.rglob(f"{keys.identity_digest.hex()}/records.jsonl")
-    records.write_text("damage\n")
+    if opens:
+        records.write_text("damage\n")
+    else:
+        records.symlink_to(records.rename(tmp_path / "moved"))
     assert site.send(attestation).status_code == 503
     add_revocation(site.broker_config, customer="default")
     assert site.ask(attestation)[1].outcome == "revoked"

@@ -113,10 +113,11 @@ class KeyRelease:
             return Witnessed()
         try:
             return self.ledger.witness(customer, identity, request.log)
-        except Refusal as error:
+        except (SealgateError, OSError) as caught:
             if case.grant is not None:
                 raise
-            # A damaged copy of its log must not keep a revocation away.
+            # A copy of its log that is damaged or cannot be opened must not keep a revocation away.
+            error = caught if isinstance(caught, SealgateError) else SealgateError(str(caught))
             _log.error("server log not taken", extra={"fields": error_fields(error)})
             return Witnessed()
 
