@@ -157,6 +157,22 @@ def test_a_linked_replica_is_not_left_out_of_a_customers_report_or_an_archive(hi
     assert "2 decisions came out the same" in page_of(history, history.log_dir, link, customer="acme")
 
 
+def test_a_linked_folder_of_servers_is_exported_once_it_is_given(history, tmp_path):
+    server = history.boot("acme")
+    server.ask()
+    server.ask()
+
+    def export(name, *paths):
+        options = {"customer": "acme", "period": Period(), "allow_simulated": True}
+        return export_archive([history.log_dir, *paths], history.key, tmp_path / name, **options)
+
+    whole, link = export("whole.tar"), history.log_dir / "main" / "acme" / "servers"
+    link.symlink_to(link.rename(tmp_path / "servers"))
+    with pytest.raises(InputError, match="servers is a link"):
+        export("partial.tar")
+    assert export("linked.tar", link) == whole
+
+
 def test_a_replica_may_be_called_servers(history):
     history.boot("acme").ask("servers")
     assert "1 decision came out the same" in page_of(history, history.log_dir, customer="acme")

@@ -147,7 +147,8 @@ def export_archive(
 ) -> Exported:
     """Without `customer`, the only one, or else the public models. Replays nothing."""
     paths = paths_of_customer(paths, customer)
-    refuse_skipped_links(paths)
+    if customer is None:  # else that was checked before the paths were narrowed
+        refuse_skipped_links(paths)
     with new_file(out) as staged, open_logs(paths, broker_key, period) as logs, staged.open("wb") as archive:
         raise_if_any(each.located for each in logs.findings.listed if each.failure.id.startswith(_DAMAGE))
         customer = _chosen_customer(logs, customer)
