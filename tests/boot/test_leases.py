@@ -25,7 +25,7 @@ from tests.support.fake_sglang import starts, write_fake_sglang
 from tests.support.gateway import eventually
 from tests.support.site import Site
 
-LEASE = 4
+LEASE = 10  # two attestations must fit in it, also on a busy disk
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_renewals_carry_the_server_past_its_first_lease_and_the_broker_gets_its_
     with site.broker(), site.server():
         site.wait_until(ready)
         assert plaintext_files() == []
-        eventually(lambda: site.chat().raise_for_status() and grants(site) > LEASE + 1, 20)
+        eventually(lambda: site.chat().raise_for_status() and grants(site) > LEASE + 1, 60, every=0.1)
     assert len(site.engine_pids()) == 1
     assert engine_is_gone(site)
     stages = [record["stage"] for record in site.server_records() if record["type"] == "stage"]

@@ -8,6 +8,7 @@ import socket
 import time
 import tomllib
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -260,7 +261,9 @@ def test_health_follows_the_disk_and_the_key_folder(site, monkeypatch):
 
 
 def test_a_server_over_the_rate_waits_and_gets_its_key(site, tmp_path, monkeypatch):
-    monkeypatch.setattr("sealgate_server.boot.broker_client.random.uniform", lambda *_: 0.1)
+    pauses = []  # the allowance's clock counts only these, or a slow first attestation would refill it
+    monkeypatch.setattr("sealgate.endorse.allowance.time", SimpleNamespace(monotonic=lambda: len(pauses)))
+    monkeypatch.setattr("sealgate_server.boot.broker_client.random.uniform", lambda *_: pauses.append(1) or 0)
 
     async def run(url):
         async with lease_holder(site, tmp_path, url) as server:

@@ -135,7 +135,9 @@ with_tool = model.bind_tools(
 )
 first, *rest = with_tool.stream([question])
 called = sum(rest, first)
-after = model.invoke([question, called, weather.invoke(called.tool_calls[0])], max_tokens=2)
+history = [question, called, weather.invoke(called.tool_calls[0])]
+# Left to itself, it ends its turn at once on some CPUs.
+after = model.invoke(history, max_tokens=2, extra_body={"min_tokens": 2})
 print(json.dumps([whole.text, whole.usage_metadata["output_tokens"], called.tool_calls, after.text]))
 '''
 

@@ -49,6 +49,13 @@ def answers(server, outcome):
     return [each for each in records if json.loads(each["answer"]["payload"])["outcome"] == outcome]
 
 
+def stop_after(server, earlier_stops):
+    """Stopping does not wait for its record to reach the disk."""
+    eventually(lambda: server.records("stop")[earlier_stops:], 60)
+    (stop,) = server.records("stop")[earlier_stops:]
+    return stop
+
+
 def lease_for(running, seconds):
     """Waits until the server holds a lease of this length."""
     running.cluster.site.change_rule(lease=seconds)
@@ -71,8 +78,8 @@ def serves_to_the_end_of_its_lease_and_no_longer(running, seconds):
     stops = len(server.records("stop"))
     assert "".join(words(running)) == ANSWER
     eventually(lambda: not server.ready(), seconds + 30)
-    eventually(lambda: running.cluster.engines_are_gone() and len(server.records("stop")) > stops)
-    (stop,) = server.records("stop")[stops:]
+    eventually(running.cluster.engines_are_gone)
+    stop = stop_after(server, stops)
     assert stop["reason"] == "lease-expired"
     assert -0.01 < stop["uptime"] - (answers(server, "granted")[-1]["asked_at"] + seconds) < 2
 
@@ -94,15 +101,18 @@ def test_a_renewal_that_hangs_holds_up_no_stream(running, monkeypatch):
 def test_a_revoked_server_stops_at_its_next_renewal_and_comes_back_when_allowed(running, by):
     cluster, server = running.cluster, running.server
     option = f"--{by}", {"customer": "default", "model": cluster.site.digest, "machine": PPID.hex()}[by]
+    stops = len(server.records("stop"))
     cluster.owner("revoke", *option)
-    # One grant may have been under way.
-    most_grants = len(answers(server, "granted")) + 1
-    eventually(lambda: server.failed_checks() == ["policy.revoked"], 60)
-    assert not server.ready()
-    eventually(cluster.engines_are_gone)
-    assert len(answers(server, "granted")) <= most_grants
-    assert server.records("stop")[-1]["reason"] == "revoked"
-    cluster.owner("revoke", *option, "--undo")
+    try:
+        # One grant may have been under way.
+        most_grants = len(answers(server, "granted")) + 1
+        eventually(lambda: server.failed_checks() == ["policy.revoked"], 60)
+        assert not server.ready()
+        eventually(cluster.engines_are_gone)
+        assert stop_after(server, stops)["reason"] == "revoked"
+        assert len(answers(server, "granted")) <= most_grants
+    finally:
+        cluster.owner("revoke", *option, "--undo")
     server.wait_until_ready()
     assert "".join(words(running)) == ANSWER
 
@@ -132,15 +142,15 @@ def test_a_killed_or_wedged_engine_comes_back_while_the_broker_is_down(running):
             eventually(lambda faulty=faulty: cluster.engine_pids()[-1] != faulty and server.ready(), 60)
             assert not psutil.pid_exists(faulty)
             assert "".join(words(running)) == ANSWER
-        assert any("wedged" in record["message"] for record in server.records("failure"))
+        eventually(lambda: any("wedged" in record["message"] for record in server.records("failure")), 60)
     finally:
         running.broker.start().wait_until_ready()
 
 
 def test_without_nras_it_serves_to_the_end_of_the_lease(running, monkeypatch):
-    lease_for(running, 7)
+    lease_for(running, 12)
     monkeypatch.setattr(running.cluster.vendors, "nras", lambda request: Response(503))
-    serves_to_the_end_of_its_lease_and_no_longer(running, 7)
+    serves_to_the_end_of_its_lease_and_no_longer(running, 12)
 
 
 @contextmanager

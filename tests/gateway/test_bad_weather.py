@@ -231,13 +231,14 @@ def test_a_bug_is_a_500_that_quotes_nothing(gateway, monkeypatch, caplog):
 
 
 def test_stopping_lets_open_streams_finish(gateway, engine):
-    engine.token_seconds = 0.15
+    engine.held = True
     with gateway.send(STREAM) as connection:
         eventually(lambda: engine.active == 1)
         stopped = gateway.begin_stop()
         eventually(lambda: gateway.operations("/readyz").status_code == 503)
         with pytest.raises(ConnectionRefusedError):
             gateway.send(HELLO)
+        engine.held = False
         assert b"data: [DONE]" in read_until_closed(connection)
     stopped.result(10)
 

@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -31,7 +32,7 @@ def port_is_closed(gateway):
 
 
 def test_during_the_delay_it_is_unready_and_serves_and_ends_each_connection(start_gateway):
-    gateway = start_gateway(drain_delay=3)
+    gateway = start_gateway(drain_delay=10)
     assert "connection" not in gateway.post().headers
     stopped = signal(gateway)
     eventually(lambda: gateway.post().headers.get("connection") == "close")
@@ -63,15 +64,19 @@ def test_queued_requests_are_served_in_the_drain(start_gateway, engine):
     stopped.result(10)
 
 
-def test_a_stream_that_outlasts_the_delay_may_be_followed_by_one_more_request(start_gateway, engine):
+def test_a_stream_that_outlasts_the_delay_may_be_followed_by_one_more_request(
+    start_gateway, engine, monkeypatch
+):
+    monkeypatch.setattr("sealgate_server.listener._LINGER_SECONDS", 4)
     gateway = start_gateway(drain_delay=1)
-    engine.token_seconds = 0.25
+    engine.held = True
     with gateway.http.stream("POST", CHAT, json=STREAM, headers=gateway.authorization()) as response:
         stopped = signal(gateway)
         eventually(lambda: port_is_closed(gateway))
+        time.sleep(4)  # until only this stream keeps the server up
+        engine.held = False
         assert "connection" not in response.headers
         assert response.read().endswith(b"[DONE]\n\n")
-    engine.token_seconds = 0
     following = gateway.post()
     assert (following.status_code, following.headers["connection"]) == (200, "close")
     stopped.result(10)

@@ -17,16 +17,19 @@ CLOSE = None
 
 def two_requests(*script, read=True):
     """The server answers the first request with these pieces. Returns both outcomes and the connections."""
-    scripts, connections = [script, [SECOND]], []
+    scripts, connections, played = [script, [SECOND]], [], asyncio.Event()
 
     async def answer(reader, writer):
         connections.append(writer)
         while await reader.read(1000):
-            for piece in scripts.pop(0):
-                if piece is CLOSE:
-                    return writer.close()
-                writer.write(piece)
-                await asyncio.sleep(0.01)
+            try:
+                for piece in scripts.pop(0):
+                    if piece is CLOSE:
+                        return writer.close()
+                    writer.write(piece)
+                    await asyncio.sleep(0.01)
+            finally:
+                played.set()
         return None
 
     async def call(client, upstream, read):
@@ -44,6 +47,7 @@ def two_requests(*script, read=True):
         server, client = await asyncio.start_server(answer, "127.0.0.1", 0), EngineClient()
         upstream = Upstream(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
         first = await call(client, upstream, read)
+        await played.wait()
         await asyncio.sleep(0.05)
         second = await call(client, upstream, True)
         for each in (client, server, *connections):

@@ -51,6 +51,7 @@ class PacedEngine:
     # and "abort" ends it with that finish reason.
     fault: str | None = None
     fault_after: int = 2
+    held: bool = False  # streams stay open after their last token
     remember: bool = True  # keep `requests` and a prefix cache
 
     url: str = ""
@@ -137,6 +138,8 @@ class PacedEngine:
             await emit(answer.token(piece))
             self.sent_tokens += 1
         else:
+            while self.held:
+                await asyncio.sleep(0.01)
             await emit(answer.closing())
         await send({"type": "http.response.body"})
 
