@@ -77,7 +77,7 @@ def nearest_rule(
     """The rule that says best what is wrong, and its mismatches."""
     rules = rules_for(policy, identity.model, customer)
     candidates = ((rule, mismatches(rule, identity, claims, at=at)) for rule in rules)
-    return min(candidates, key=lambda candidate: _distance(*candidate, claims), default=None)
+    return min(candidates, key=lambda each: _distance(each[0], each[1], claims), default=None)
 
 
 def _distance(rule: Rule, failures: list[Failure], claims: Claims) -> tuple[bool, bool, int]:
