@@ -10,6 +10,7 @@ import time
 import httpx2
 import pytest
 import uvloop
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 
 from sealgate.errors import InputError, SealgateError
 from sealgate_server import listener as limits
@@ -105,6 +106,26 @@ def test_a_slow_answer_is_not_a_stall(impatient):
 
     with listening(slow) as (listener, _):
         assert httpx2.post(f"http://127.0.0.1:{listener.port}", content=b"x" * 500_000).text == "hello"
+
+
+@pytest.mark.parametrize("rest", [b"x", b""], ids=["goes on", "stalls"])
+def test_time_in_which_we_do_not_read_is_not_held_against_the_peer(monkeypatch, rest):
+    monkeypatch.setattr(limits, "STALL_SECONDS", 2)
+    monkeypatch.setattr(limits, "_SWEEP_SECONDS", 0.05)
+    reading, first_part = threading.Event(), bytes(HIGH_WATER_LIMIT + 1)
+
+    async def late(scope, receive, send):
+        await asyncio.sleep(2.2)
+        reading.set()
+        await hello(scope, receive, send)
+
+    with listening(late) as (listener, _), connect(listener) as connection:
+        head = b"POST / HTTP/1.1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % (len(first_part) + 1)
+        connection.sendall(head + first_part)
+        assert reading.wait(10)
+        time.sleep(0.2)
+        connection.sendall(rest)
+        assert (b"hello" in read_until_closed(connection)) == bool(rest)
 
 
 def test_a_peer_that_stops_reading_is_dropped(impatient):

@@ -141,7 +141,9 @@ class _Connection(HttpToolsProtocol):
     _peer: Peer | None = None
 
     def overdue(self, now: float) -> bool:
-        return now > self._write_by or (now > self._read_by and not self.flow.read_paused)
+        if self.flow.read_paused:  # by us, so the peer's time starts again when we read on
+            self._read_by = max(self._read_by, now + STALL_SECONDS)
+        return now > min(self._write_by, self._read_by)
 
     def idle_until(self) -> float | None:
         """Its deadline, if no request is being answered."""
