@@ -177,6 +177,24 @@ def test_a_rule_for_another_kind_of_cpu_does_not_stand_in_for_the_nearest(tmp_pa
         broker_command(site, "approve", server, "--yes")
 
 
+@pytest.mark.parametrize(
+    ("limit", "check"), [("expiry", "policy.expired"), ("floor", "tdx.evaluation-data-number")]
+)
+def test_a_rule_for_another_image_does_not_lift_the_limits_on_this_one(tmp_path, limit, check):
+    site = Site(tmp_path)
+    with site.broker():
+        broker_command(site, "approve", knock(site, "simulate", fault="wrong-measurement")[0], "--yes")
+        with editing(site.policy) as policy:
+            if limit == "expiry":
+                policy["allow"][1]["expires"] = "2020-01-01"
+            else:
+                policy["allow"][1]["tdx"]["min_tcb_evaluation_data_number"] = 200
+        server, outcome = knock(site, "simulate", fault="wrong-measurement")
+    assert outcome == "refused"
+    with failing(check):
+        broker_command(site, "approve", server, "--yes")
+
+
 def test_one_damaged_record_keeps_no_other_server_from_approval(site):
     damaged, wanted = knock(site)[0], knock(site)[0]
     (decision,) = (each for each in site.decisions() if each.identity_digest.hex() == damaged)

@@ -8,7 +8,7 @@ from sealgate.evidence.roots import Roots
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import checks
 from sealgate.policy.platform import appraise_platform, grace_until
-from sealgate.policy.platform_checks import CPU_TEE
+from sealgate.policy.platform_checks import CPU_MEASUREMENT, CPU_TEE
 from sealgate.policy.revocations import Revocations
 from sealgate.policy.rules import Policy, Rule
 from sealgate.protocol.answer import Lease
@@ -80,10 +80,13 @@ def nearest_rule(
     return min(candidates, key=lambda each: _distance(each[0], each[1], claims), default=None)
 
 
-def _distance(rule: Rule, failures: list[Failure], claims: Claims) -> tuple[bool, bool, int]:
-    """A rule for another kind of CPU is the farthest: it has few mismatches only as little is compared."""
+def _distance(rule: Rule, failures: list[Failure], claims: Claims) -> tuple[bool, bool, int, int]:
+    """A rule for another kind of CPU is the farthest: it has few mismatches only as little is compared.
+
+    The image counts next, or approving a server could lift the very limit that its own rule sets."""
     other_tee = (rule.tdx if claims.cpu.tee == "tdx" else rule.snp) is None
-    return other_tee, any(failure.id == CPU_TEE.id for failure in failures), len(failures)
+    ids = [failure.id for failure in failures]
+    return other_tee, CPU_TEE.id in ids, ids.count(CPU_MEASUREMENT.id), len(ids)
 
 
 def rules_for(policy: Policy, model: str, customer: str | None) -> list[Rule]:
