@@ -7,6 +7,7 @@ from sealgate.documents.parsing import parse_toml
 from sealgate.log.blobs import BlobStore
 from sealgate.policy import Policy
 from sealgate.policy.checks import EXPIRED, REVOKED
+from sealgate.policy.platform_checks import CPU_DEBUG, CPU_MEASUREMENT
 from sealgate.protocol.answer import Lease
 from sealgate.protocol.archive import bundle_parts, stored_bundle
 from sealgate.protocol.records import Answered, SelfDecided, Served
@@ -56,6 +57,23 @@ def test_a_refusal_needs_a_cause_in_its_evidence_or_outside_the_decision(history
     result = audit(history)
     assert located(result) == [("audit.refusal", history.acme, line) for line in range(5, 10)]
     assert result.replays == {"excused": 3, "contradicted": 5}
+
+
+def test_a_refusal_may_name_the_differences_from_any_of_the_customers_rules(history):
+    server = history.boot("acme", expires="2020-01-01")
+    history.boot("beta")
+    for name, rule in history.rules.items():
+        rule["model"] = model_of("acme")
+        if name == "beta":
+            rule["tdx"]["mr_td"] = "ab" * 48
+    history.narrowed = False
+    server.ask(forge=refused(CPU_MEASUREMENT))  # only another customer's rule differs in that
+    history.rules["beta"]["customer"] = "acme"
+    for reason in (EXPIRED, CPU_MEASUREMENT, CPU_DEBUG):
+        server.ask(forge=refused(reason))
+    history.revocations.append({"customer": "acme"})
+    server.ask(forge=refused(CPU_MEASUREMENT, "revoked"))
+    assert located(audit(history)) == [("audit.refusal", history.acme, line) for line in (2, 5, 6)]
 
 
 def test_a_bug_in_one_replay_does_not_end_the_audit(history, monkeypatch):

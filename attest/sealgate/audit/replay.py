@@ -16,6 +16,7 @@ from sealgate.log.blobs import BlobStore
 from sealgate.log.notes import VerifierKey
 from sealgate.policy import Approval, Asker, Policy, decide, verify_bundle
 from sealgate.policy.checks import REVOKED
+from sealgate.policy.decision import mismatches, rules_for
 from sealgate.policy.revocations import Revocations
 from sealgate.protocol.archive import stored_bundle
 from sealgate.protocol.bundle import Bundle
@@ -84,6 +85,16 @@ def _approve(bundle: Bundle, policy: Policy, at: int, asker: Asker | None) -> Ap
     return decide(bundle, policy, at=at, asker=asker)
 
 
+def _rule_differences(bundle: Bundle, policy: Policy, at: int, asker: Asker | None) -> set[str]:
+    identity = parse_identity(bundle.identity)
+    try:
+        claims = verify_bundle(bundle, policy.roots, at=at)
+    except Refusal:
+        return set()
+    rules = rules_for(policy, identity.model, asker.customer if asker else None)
+    return {failure.id for rule in rules for failure in mismatches(rule, identity, claims, at=at)}
+
+
 class Replayer:
     def __init__(self, broker_key: VerifierKey | None, own_policy: Policy | None) -> None:
         self._broker_key, self._own_policy = broker_key, own_policy
@@ -145,7 +156,7 @@ class Replayer:
         elif decision.outcome == "refused" and _has_outside_cause(decision, bundle, replay.failures):
             replay = replace(replay, result="excused")
         else:
-            problems += self._against_refusal(decision, replay.failures)
+            problems += self._against_refusal(decision, replay.failures, bundle, policy, asker)
         return replace(replay, result="contradicted", problems=tuple(problems)) if problems else replay
 
     @staticmethod
@@ -158,8 +169,14 @@ class Replayer:
             yield checks.GRANT.failure(f"a lease with {lease}", f"one with {decision.lease}")
 
     @staticmethod
-    def _against_refusal(decision: Decision, failures: tuple[Failure, ...]) -> Iterator[Failure]:
+    def _against_refusal(
+        decision: Decision, failures: tuple[Failure, ...], bundle: Bundle, policy: Policy, asker: Asker | None
+    ) -> Iterator[Failure]:
         found, logged = ({failure.id for failure in each} for each in (failures, decision.failures))
+        if found and not found & logged:
+            # Which rule is the nearest is no part of the log's format: another release may choose another.
+            differences = _rule_differences(bundle, policy, decision.time, asker)
+            found = differences if found <= differences else found
         if not found & logged or (REVOKED.id in found) != (decision.outcome == "revoked"):
             expected = f"a refusal for {_ids(failures)}" if failures else "a grant"
             yield checks.REFUSAL.failure(expected, f"{decision.outcome} for {_ids(decision.failures)}")
