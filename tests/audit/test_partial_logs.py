@@ -157,10 +157,11 @@ def test_a_linked_replica_is_not_left_out_of_a_customers_report_or_an_archive(hi
     assert "2 decisions came out the same" in page_of(history, history.log_dir, link, customer="acme")
 
 
-def test_a_linked_folder_of_servers_is_exported_once_it_is_given(history, tmp_path):
+@pytest.mark.parametrize("requests", [1, 2])  # only after the second does the copy name its customer
+def test_a_linked_folder_of_servers_is_exported_once_it_is_given(history, tmp_path, requests):
     server = history.boot("acme")
-    server.ask()
-    server.ask()
+    for _ in range(requests):
+        server.ask()
 
     def export(name, *paths):
         options = {"customer": "acme", "period": Period(), "allow_simulated": True}

@@ -25,19 +25,31 @@ def _answered_as(log: ServerLog) -> str | None:
     return None
 
 
-def _may_be_of(customer: str, folder: Path) -> bool:
-    """A log too damaged to tell is kept, unless its place tells: leaving it out could hide a failure."""
-    place = folder.resolve()
+def _home_of(place: Path) -> Path:
+    """The broker's log that holds this copy of a server's, or else the place itself."""
     is_copy = place.parent.name == SERVER_COPIES_FOLDER and re.fullmatch("[0-9a-f]{64}", place.name)
-    home = place.parent.parent if is_copy else place
-    if home.name == customer:
-        return True
+    return place.parent.parent if is_copy else place
+
+
+def _customer_at(home: Path) -> str | None:
     with suppress(Refusal):
         if isinstance(log := identify(home), BrokerLog):
-            return log.customer == customer
+            return log.customer
+    return None
+
+
+def _may_be_of(customer: str, folder: Path) -> bool:
+    """A log too damaged to tell is kept, unless its place tells: leaving it out could hide a failure."""
+    home = _home_of(folder.resolve())
+    if home.name == customer:
+        return True
+    if (owner := _customer_at(home)) is not None:
+        return owner == customer
     try:
-        log = identify(folder)
-        return isinstance(log, ServerLog) and _answered_as(log) == customer
+        if not isinstance(log := identify(folder), ServerLog):
+            return False
+        # A copy that holds no answer yet, and was reached through a link, has only the link's place.
+        return (_answered_as(log) or _customer_at(_home_of(folder.absolute()))) == customer
     except (Refusal, ValidationError):
         return not ((home / "blobs").is_dir() or (home / SERVER_COPIES_FOLDER).is_dir())
 
