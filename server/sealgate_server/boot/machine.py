@@ -1,6 +1,7 @@
 """The boot's state machine: the model is served exactly while there is a lease."""
 
 import asyncio
+import gc
 import logging
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from sealgate_server.status import Status
 
 _COUNT_INTERVAL_SECONDS = 60
 _LAST_UPLOAD_SECONDS = 5
+_COLLECT_AFTER_SECONDS = 2
 _log = logging.getLogger("sealgate.boot")
 
 
@@ -45,6 +47,8 @@ class Boot:
             tasks.create_task(self._count_requests())
             while True:
                 await self._serve_one_tenure()
+                # A failed start leaves the key in a cycle of tracebacks, which its thread briefly holds.
+                asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, gc.collect)
 
     async def _serve_one_tenure(self) -> None:
         """A function of its own, so that the model key is dropped when it returns."""

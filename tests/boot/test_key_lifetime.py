@@ -1,0 +1,45 @@
+"""What a server still holds once its lease has ended."""
+
+import asyncio
+import gc
+import weakref
+from types import SimpleNamespace
+
+from sealgate.sealed.checks import WRONG_KEY
+from sealgate.sealed.cipher import new_key
+from sealgate_server.boot.lease import Tenure
+from sealgate_server.boot.machine import Boot
+from sealgate_server.boot.models import model_at_hand
+from sealgate_server.status import Status
+from tests.support.gateway import eventually
+from tests.support.site import Site
+
+
+def test_a_failed_unsealing_does_not_keep_the_key_past_the_lease(tmp_path):
+    config = Site(tmp_path, approved=False).server_config
+    granted = [Tenure(new_key(), has_gpus=False)]
+    tenure, reasons = weakref.ref(granted[0]), []
+
+    def end_the_lease(_, error):
+        reasons.append(error.failures[0].id)
+        tenure().ended.set()
+
+    async def next_tenure():
+        return granted.pop() if granted else await idle()
+
+    async def run_until_the_key_is_gone():
+        running = asyncio.create_task(boot.run())
+        await asyncio.to_thread(eventually, lambda: tenure() is None, 30)
+        assert not running.done()
+
+    journal = SimpleNamespace(enter=lambda _: None, failed=end_the_lease)
+    parts = {"hardware": None, "grantor": None, "overhead": None, "journal": journal}
+    boot = Boot(config, model=model_at_hand(config), status=Status("m", "", simulated=True), **parts)
+    idle = asyncio.Event().wait
+    boot._lease = SimpleNamespace(tenure=next_tenure, keep=idle, watch_expiry=idle)
+    gc.disable()  # an idle server may not collect for a long time
+    try:
+        asyncio.run(run_until_the_key_is_gone())
+    finally:
+        gc.enable()
+    assert reasons == [WRONG_KEY.id]
